@@ -1,8 +1,10 @@
 """The configuration, as values, and its strict loading from TOML."""
 
+import fnmatch
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -98,6 +100,17 @@ def _param_names(value: Sequence[str]) -> tuple[str, ...]:
     return tuple(check_params(dict.fromkeys(names(value), 1)))
 
 
+def _patterns(value: Sequence[str]) -> tuple[str, ...]:
+    if "" in (patterns := names(value)):
+        raise Invalid('expected names such as "gpt-5" or "claude-*", not an empty one')
+    return patterns
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Only `*` is special, as models have names like `opus[1m]`."""
+    return any(fnmatch.fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", p)) for p in patterns)
+
+
 def _obstacle_to_wrapping_up(upstream: "Upstream") -> str | None:
     if not upstream.stream:
         return "with stream = false there is no think budget, and no reasoning to keep"
@@ -129,6 +142,8 @@ class Upstream:
 
     url: str | tuple[str, ...] = attrs.field(converter=_urls, repr=_shown)
     model: str | None = None
+    models: tuple[str, ...] = attrs.field(default=(), converter=_patterns)
+    aliases: tuple[str, ...] = attrs.field(default=(), converter=_patterns)
     dialect: str = attrs.Factory(_usual_dialect, takes_self=True)
     api_key: str | None = attrs.field(default=None, repr=False, metadata={"private": True})
     api_key_env: str | None = attrs.field(default=None, repr=False)
@@ -157,6 +172,8 @@ class Upstream:
             raise Invalid("give the key one way only: api_key_env, api_key_file or credential")
         if self.wrap_up and (obstacle := _obstacle_to_wrapping_up(self)):
             raise Invalid(obstacle, "wrap_up")
+        if both := set(self.models) & set(self.aliases):
+            raise Invalid(f"{min(both)!r} is in models too", "aliases")
 
     @property
     def urls(self) -> tuple[str, ...]:
@@ -269,8 +286,20 @@ class Config:
         for key, target in references:
             if target is not None and target not in self.upstreams:
                 raise ConfigError(f"{key}: {unknown('upstream', target, self.upstreams)}")
+        self._refuse_unreachable_names()
         if self.default is None and len(self.upstreams) > 1:
             raise ConfigError('with several upstreams, name one first: default = "NAME"')
+
+    def _refuse_unreachable_names(self) -> None:
+        taken = {name: [name, f"{name}/*"] for name in self.upstreams}
+        for name, upstream in self.upstreams.items():
+            listed = upstream.models + upstream.aliases
+            for pattern, (other, earlier) in itertools.product(listed, taken.items()):
+                if matches(pattern, earlier):
+                    raise ConfigError(
+                        f"upstreams.{name}: {pattern!r} is already taken by the upstream {other!r}"
+                    )
+            taken[name] += listed
 
     @property
     def default_upstream(self) -> str:

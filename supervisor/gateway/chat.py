@@ -10,9 +10,10 @@ import msgspec
 from supervisor.chunks import Chunk, End, Reasoning, Refusal, Retry, Text, Usage, replace
 from supervisor.core.log import Cursor
 from supervisor.gateway.access import OWNER
-from supervisor.gateway.chat_request import read_chat, split_model
+from supervisor.gateway.chat_request import read_chat
 from supervisor.gateway.exchange import Exchange, open_events
 from supervisor.gateway.problems import Problem
+from supervisor.gateway.routing import model_names, route
 from supervisor.result import Result
 from supervisor.service.streams import StreamService
 
@@ -54,11 +55,11 @@ class Chat:
         await sending
 
     async def models(self, exchange: Exchange) -> None:
-        models = [_model(name) for name in self._supervisor.config.upstreams]
+        models = [_model(name) for name in model_names(self._supervisor.config)]
         await exchange.reply_json(200, {"object": "list", "data": models})
 
     async def model(self, exchange: Exchange, id: str) -> None:
-        split_model(id, self._supervisor.config)
+        route(id, self._supervisor.config)
         await exchange.reply_json(200, _model(id))
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 
 from supervisor.config import Config
-from supervisor.errors import BadRequest, Refused
+from supervisor.errors import BadRequest
+from supervisor.gateway.routing import route
 from supervisor.request import CLOCKS, Request
 from supervisor.structure import Invalid, checked, expect, structure, unknown, within
 
@@ -61,18 +62,10 @@ def read_chat(body: Mapping[str, Any], headers: Mapping[str, str], config: Confi
         raise BadRequest(str(error)) from None
 
 
-def split_model(name: str, config: Config) -> tuple[str, str | None]:
-    """The upstream that `NAME` or `NAME/MODEL` means, and the model if one is given."""
-    upstream, _, model = (name, "", "") if name in config.upstreams else name.partition("/")
-    if upstream not in config.upstreams:
-        raise Refused("unknown_upstream", unknown("upstream", upstream, config.upstreams))
-    return upstream, model or None
-
-
 def _read(body: dict[str, Any], headers: Mapping[str, str], config: Config) -> ChatRequest:
     """Takes from `body` what it knows. The rest are params."""
     name = expect(body.pop("model", None), str, "model")
-    upstream, model = split_model(name, config)
+    upstream, model = route(name, config)
     dialect = config.upstreams[upstream].dialect
     _refuse(body, _UNSUPPORTED, "the supervisor does not support this field")
     if dialect not in ("openai", "openai-responses"):
