@@ -2,12 +2,30 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeGuard
 
 import attrs
 import msgspec
 
 Status = Literal["completed", "timed_out", "failed", "cancelled"]
+
+if TYPE_CHECKING:
+    Clock = Literal["queue", "connect", "first_token", "idle", "stall", "think", "total"]
+    Reason = (
+        Clock
+        # Of a failure: the upstream's, the answer's, and our own.
+        | Literal["http", "upstream", "truncated", "malformed"]
+        | Literal["empty", "repetition", "invalid", "too_large"]
+        | Literal["sink", "storage", "interrupted", "internal"]
+        # Of a cancel, and of an attempt that lost to its twin.
+        | Literal["client", "shutdown", "hedged"]
+    )
+    GapReason = Literal["malformed", "not_stored", "overflow", "skipped"]
+    Cause = Literal["auth", "billing", "rate_limit", "unavailable", "context", "request"]
+    Finish = Literal["stop", "tool_calls", "length", "content_filter", "other"]
+else:
+    # A later daemon may send other words, which msgspec would refuse to read as a `Literal`.
+    Clock = Reason = GapReason = Cause = Finish = str
 
 # Any other finish means that the answer was cut short.
 WHOLE_FINISHES = ("stop", "tool_calls")
@@ -90,7 +108,7 @@ class Retry(_Chunk, frozen=True, tag="retry"):
     type: ClassVar[Literal["retry"]] = "retry"
     attempt: int
     upstream: str
-    reason: str
+    reason: Reason
     delay: float
     discard: bool
 
@@ -99,7 +117,7 @@ class Gap(_Chunk, frozen=True, tag="gap"):
     """`count` chunks or events are missing here."""
 
     type: ClassVar[Literal["gap"]] = "gap"
-    reason: str
+    reason: GapReason
     count: int
 
 
@@ -146,7 +164,7 @@ class AttemptRecord:
     started: float = 0.0
     duration: float = 0.0
     first_token: float | None = None
-    reason: str | None = None
+    reason: Reason | None = None
     http_status: int | None = None
     request_id: str | None = None
     usage: Usage | None = None
@@ -156,16 +174,15 @@ class AttemptRecord:
 class End(_Chunk, frozen=True, kw_only=True, tag="end"):
     """How the stream ended. Always the last chunk, and sent exactly once.
 
-    `cause` sorts an upstream's failure for programs: `auth`, `billing`, `rate_limit`,
-    `unavailable`, `context` or `request`.
+    `cause` sorts an upstream's failure for programs.
     """
 
     type: ClassVar[Literal["end"]] = "end"
     status: Status
-    reason: str | None = None
+    reason: Reason | None = None
     detail: str | None = None
-    cause: str | None = None
-    finish: str | None = None
+    cause: Cause | None = None
+    finish: Finish | None = None
     finish_raw: str | None = None
     usage: Usage | None = None
     upstream: str | None = None

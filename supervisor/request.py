@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, TypeVar
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, cast, get_origin
 
 import attrs
 import msgspec
@@ -22,6 +22,7 @@ from supervisor.structure import (
     structure,
     unknown,
 )
+from supervisor.typed import ClassSchema, Value, schema_of
 
 T = TypeVar("T")
 
@@ -163,8 +164,14 @@ def _label(value: str) -> str:
     return value
 
 
-def _table(value: Mapping[str, Any]) -> dict[str, Any]:
+def _table(value: Any) -> dict[str, Any]:
     return expect(plain_json(value), dict)
+
+
+def _schema(value: Any) -> dict[str, Any]:
+    if isinstance(value, type) or get_origin(value):
+        return schema_of(value)
+    return value if isinstance(value, ClassSchema) else _table(value)
 
 
 def _each(items: list[Any], check: Callable[[dict[str, Any]], object], *path: str) -> list[Any]:
@@ -267,11 +274,12 @@ def _tool_choice(value: str | Mapping[str, Any]) -> str | dict[str, Any]:
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked_if_set)
-class Request:
+class Request(Generic[Value]):
     """One call to a model. It keeps its own copy of what it is given.
 
     `messages`, `tools` and `tool_choice` have the shape of OpenAI's chat API. `model`,
     `api_key` and `params` (but for those that shape the answer) apply to the first upstream only.
+    `schema` may be given as a class, and then holds that class's JSON Schema.
     """
 
     prompt: str | None = None
@@ -279,7 +287,10 @@ class Request:
     system: str | None = None
     tools: list[dict[str, Any]] | None = attrs.field(default=None, converter=_tools)
     tool_choice: str | dict[str, Any] | None = attrs.field(default=None, converter=_tool_choice)
-    schema: dict[str, Any] | None = attrs.field(default=None, converter=_table)
+    # The cast hides the converter, through which type checkers would lose `Value`.
+    schema: type[Value] | Mapping[str, Any] | None = cast(
+        Any, attrs.field(default=None, converter=_schema)
+    )
     check_schema: bool | None = None
     upstream: str | None = None
     model: str | None = attrs.field(default=None, converter=_label)
@@ -299,6 +310,12 @@ class Request:
     def __attrs_post_init__(self) -> None:
         if (self.prompt is None) == (self.messages is None):
             raise BadRequest("give either a prompt or messages")
+        if self.check_schema is False and self.class_schema:
+            raise BadRequest("check_schema: an answer cannot become an instance unchecked")
+
+    @property
+    def class_schema(self) -> ClassSchema | None:
+        return self.schema if isinstance(self.schema, ClassSchema) else None
 
     @classmethod
     def of(cls, prompt: "str | Self | None", /, **fields: Any) -> Self:
@@ -331,14 +348,14 @@ class Request:
         }
 
 
-class RequestFields(TypedDict, total=False):
+class RequestFields(TypedDict, Generic[Value], total=False):
     """The fields of a `Request` as keywords, for type checkers."""
 
     messages: Sequence[Mapping[str, Any]] | None
     system: str | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
-    schema: Mapping[str, Any] | None
+    schema: type[Value] | Mapping[str, Any] | None
     check_schema: bool | None
     upstream: str | None
     model: str | None

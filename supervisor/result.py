@@ -4,7 +4,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Generic, Self, cast
 
 import attrs
 
@@ -27,10 +27,11 @@ from supervisor.chunks import (
 )
 from supervisor.errors import SupervisorError
 from supervisor.request import Message
+from supervisor.typed import Conversion, Value
 
 
 @attrs.frozen(kw_only=True)
-class Result:
+class Result(Generic[Value]):
     """A stream's output, less what a restart discarded. Whole only if `end` says completed."""
 
     end: End
@@ -40,6 +41,7 @@ class Result:
     tool_calls: list[ToolCall] = attrs.Factory(list)
     citations: list[Citation] = attrs.Factory(list)
     opaque: list[Opaque] = attrs.Factory(list)
+    _conversion: Conversion | None = attrs.field(default=None, repr=False, eq=False)
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Chunk]) -> Self:
@@ -122,6 +124,24 @@ class Result:
             raise ValueError(f"the answer was cut short ({end.reason or end.finish})")
         return json.loads(self.text, parse_constant=_refuse_constant)
 
+    @property
+    def value(self) -> Value:
+        """The answer as an instance of the request's `schema`, or as JSON if that is no class.
+
+        Raises `ValueError` if the answer was cut short, or the model refused or called a tool.
+        """
+        if self.end.finish == "tool_calls":
+            raise ValueError("the model called a tool, and has not answered yet")
+        if self.refusal and not self.text:
+            raise ValueError("the model refused to answer")
+        if self._conversion and self.end.finish == "stop":
+            return cast(Value, self._conversion.value)
+        return cast(Value, self.json())
+
+    def converted(self, conversion: Conversion | None) -> Self:
+        """This result, with what the request's class made of its text."""
+        return self if conversion is None else attrs.evolve(self, conversion=conversion)
+
 
 class StreamError(SupervisorError):
     """The stream did not complete. `result` holds the partial output and the `end`."""
@@ -129,6 +149,8 @@ class StreamError(SupervisorError):
     def __init__(self, result: Result) -> None:
         super().__init__(result)
         self.result = result
+        if result._conversion and result.end.reason == "invalid":
+            self.__cause__ = result._conversion.error
 
     def __str__(self) -> str:
         end = self.result.end

@@ -1,6 +1,8 @@
 """Whole requests whose every failure is a value, for commands that send many."""
 
-from supervisor.chunks import End
+from typing import cast
+
+from supervisor.chunks import End, Reason
 from supervisor.cli.requests import Fields
 from supervisor.control.client import Client
 from supervisor.core.supervisor import Supervisor
@@ -24,8 +26,8 @@ async def outcome_of(runner: Supervisor | Client, fields: Fields) -> Result:
 
 
 def unsent(reason: str, detail: str) -> Result:
-    """The result of a request that never became a stream."""
-    return Result(end=End(seq=1, status="failed", reason=reason, detail=detail))
+    """The result of a request that never became a stream, and so has no stream's `reason`."""
+    return Result(end=End(seq=1, status="failed", reason=cast(Reason, reason), detail=detail))
 
 
 def probe_fields(fields: Fields) -> Fields:

@@ -11,7 +11,7 @@ import msgspec
 import trio
 
 from supervisor import locations
-from supervisor.chunks import Chunk, End, Gap, Status, Text, load_chunk, replace
+from supervisor.chunks import Chunk, End, Gap, Reason, Status, Text, load_chunk, replace
 from supervisor.control.client_protocol import (
     Reply,
     ReplyParser,
@@ -24,6 +24,7 @@ from supervisor.core.reading import Handle, Stream, not_stored
 from supervisor.errors import BadRequest, DaemonUnavailable, Refused
 from supervisor.request import Request, RequestFields
 from supervisor.result import Result, is_hole
+from supervisor.typed import ClassSchema, Conversion, Value
 
 _DECODER = msgspec.json.Decoder()
 
@@ -101,13 +102,13 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def stream(
-        self, prompt: str | Request | None = None, **fields: Unpack[RequestFields]
-    ) -> AsyncIterator[Stream]:
+        self, prompt: str | Request[Value] | None = None, **fields: Unpack[RequestFields[Value]]
+    ) -> AsyncIterator[Stream[Value]]:
         """Start a stream to read. If the daemon dies, it ends `failed`/`interrupted`."""
         request = Request.of(prompt, **fields)
         async with self._send("submit", **_fields_of(request)) as daemon:
             [accepted] = await daemon.receive(1)
-            remote = _Remote(self, accepted["id"], daemon, owned=True)
+            remote = _Remote(self, accepted["id"], daemon, owned=True, schema=request.class_schema)
             try:
                 yield Stream(remote, remote.receive, may_restart=request.recover == "restart")
             finally:
@@ -117,23 +118,23 @@ class Client:
                     await self._cancel(remote.id)
 
     async def complete(
-        self, prompt: str | Request | None = None, **fields: Unpack[RequestFields]
-    ) -> Result:
+        self, prompt: str | Request[Value] | None = None, **fields: Unpack[RequestFields[Value]]
+    ) -> Result[Value]:
         request = Request.of(prompt, **fields)
         async with self.stream(request, recover=request.recover or "restart") as stream:
             return await stream.wait()
 
     async def submit(
         self,
-        prompt: str | Request | None = None,
+        prompt: str | Request[Value] | None = None,
         *,
         idempotency_key: str | None = None,
-        **fields: Unpack[RequestFields],
-    ) -> Handle:
+        **fields: Unpack[RequestFields[Value]],
+    ) -> Handle[Value]:
         """Start a detached stream, which outlives this client."""
-        given = _fields_of(Request.of(prompt, **fields))
+        given = _fields_of(request := Request.of(prompt, **fields))
         reply = await self.request("submit", **given, detach=True, idempotency_key=idempotency_key)
-        return Handle(_Remote(self, reply["id"], None, owned=False))
+        return Handle(_Remote(self, reply["id"], None, owned=False, schema=request.class_schema))
 
     @contextlib.asynccontextmanager
     async def attach(self, id: str, after: int = 0) -> AsyncIterator[Stream]:
@@ -178,6 +179,8 @@ class _Remote:
     _daemon: _DaemonSocket | None
     _owned: bool = attrs.field(kw_only=True)
     _after: int = attrs.field(kw_only=True, default=0)
+    _schema: ClassSchema | None = attrs.field(kw_only=True, default=None)
+    _conversion: Conversion | None = attrs.field(init=False, default=None)
     _chunks: list[Chunk] = attrs.field(init=False, factory=list)
     ended: bool = attrs.field(init=False, default=False)
 
@@ -195,7 +198,7 @@ class _Remote:
                 return wanted
         raise trio.EndOfChannel
 
-    def end_here(self, status: Status, reason: str, detail: str) -> Sequence[Chunk]:
+    def end_here(self, status: Status, reason: Reason, detail: str) -> Sequence[Chunk]:
         seq = self._chunks[-1].seq if self._chunks else 0
         return self._note([End(seq=seq + 1, status=status, reason=reason, detail=detail)])
 
@@ -205,7 +208,7 @@ class _Remote:
 
     def result(self) -> Result:
         try:
-            return Result.from_chunks(self._chunks)
+            return Result.from_chunks(self._chunks).converted(self._conversion)
         except ValueError:
             raise not_stored(self.id) from None
 
@@ -230,7 +233,19 @@ class _Remote:
             self._chunks.append(Text(1, ""))
         self._chunks += batch
         self.ended = type(batch[-1]) is End
+        if self._schema and type(end := batch[-1]) is End and end.finish == "stop":
+            batch[-1] = self._chunks[-1] = self._judged(self._schema, end)
         return batch
+
+    def _judged(self, schema: ClassSchema, end: End) -> End:
+        """The daemon knows only the JSON Schema, so the class has its say here."""
+        if (result := self.result()).refusal and not result.text:
+            return end
+        self._conversion = schema.convert(result.text)
+        if problem := self._conversion.problem:
+            end = replace(end, status="failed", reason="invalid", detail=problem)
+            return replace(end, finish=None, finish_raw=None)
+        return end
 
 
 def _past(after: int, batch: list[Chunk]) -> list[Chunk]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import httpx
 import trio
 
-from supervisor.chunks import AttemptRecord, Packed
+from supervisor.chunks import AttemptRecord, Packed, Reason
 from supervisor.core.clocks import AttemptClocks, Stage, timed_out
 from supervisor.core.plan import PreparedRequest
 from supervisor.core.scheduler import Place
@@ -136,7 +136,7 @@ class Attempt:
             del error
         return None
 
-    def record(self, reason: str | None, origin: float) -> AttemptRecord:
+    def record(self, reason: Reason | None, origin: float) -> AttemptRecord:
         ids = (self._headers[name][:200] for name in _REQUEST_ID_HEADERS if name in self._headers)
         return AttemptRecord(
             upstream=self.request.endpoint.name,

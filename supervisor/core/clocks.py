@@ -8,9 +8,11 @@ import contextlib
 import enum
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import cast
 
 import trio
 
+from supervisor.chunks import Cause, Clock
 from supervisor.wire.failures import Failure
 from supervisor.wire.output import ReplyBuilder
 
@@ -32,7 +34,8 @@ _COMPLAINTS = {
 def timed_out(clock: str, limit: float) -> Failure:
     detail = f"{_COMPLAINTS[clock]} {limit:g} s; raise timeouts.{clock} to wait longer"
     transient = clock not in ("queue", "think", "total")
-    return Failure(clock, detail, "timed_out", transient, "unavailable" if transient else None)
+    cause: Cause | None = "unavailable" if transient else None
+    return Failure(cast(Clock, clock), detail, "timed_out", transient, cause)
 
 
 class Stage(enum.Enum):

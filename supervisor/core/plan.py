@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import attrs
@@ -116,6 +116,7 @@ class Plan:
         self.label, self.store = request.label, request.store
         self.recover = request.recover or recover
         self.checks_schema = request.schema is not None and request.check_schema is not False
+        self.class_schema = request.class_schema
 
         self.first = config.default_upstream if request.upstream is None else request.upstream
         for name in (self.first, *(request.fallback or ())):
@@ -233,7 +234,7 @@ class Plan:
             key=(is_first and self._key) or endpoint.key,
             tools=request.tools or None,
             tool_choice=request.tool_choice,
-            schema=request.schema,
+            schema=cast("dict[str, Any] | None", request.schema),
             params=asked,
             stream=upstream.stream,
             prefill=prefill.text,

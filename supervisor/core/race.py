@@ -100,7 +100,7 @@ class Race:
         self._runner, self._attempts = runner, [first]
         # With no twin to fear, nothing needs to be held back.
         first.is_heard = hedge_after == math.inf
-        failure: Failure | None = Failure("cancelled", "")
+        failure: Failure | None = Failure("shutdown", "")
         try:
             with self.clocks.running(Thinking.YES if first.request.streams else Thinking.NO):
                 async with trio.open_nursery() as nursery:

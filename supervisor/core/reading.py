@@ -10,6 +10,7 @@ import trio
 from supervisor.chunks import Chunk, End, Retry, Text
 from supervisor.errors import BadRequest, Refused
 from supervisor.result import Result, StreamError, is_hole
+from supervisor.typed import Value
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ class Chunks:
         return StopAsyncIteration()
 
 
-class Handle:
+class Handle(Generic[Value]):
     """A stream that runs without a reader."""
 
     def __init__(self, source: Source) -> None:
@@ -101,7 +102,7 @@ class Handle:
         return self._source.id
 
     @property
-    def result(self) -> Result:
+    def result(self) -> Result[Value]:
         """The result, however the stream ended. Raises `RuntimeError` until it has."""
         return self._source.result()
 
@@ -109,7 +110,7 @@ class Handle:
         """End the stream as `cancelled`. Harmless if it has ended."""
         self._source.cancel()
 
-    async def wait(self) -> Result:
+    async def wait(self) -> Result[Value]:
         """Wait for the end, and raise `StreamError` unless the stream completed.
 
         Cancelling this wait leaves the stream running.
@@ -117,7 +118,7 @@ class Handle:
         return (await self._source.wait()).check()
 
 
-class Stream(Chunks, Handle):
+class Stream(Chunks, Handle[Value]):
     """A stream being read. Iteration yields the `End`, then raises `StreamError` unless it says
     completed."""
 
@@ -136,7 +137,7 @@ class Stream(Chunks, Handle):
             raise BadRequest('text() cannot take text back, so it refuses recover="restart"')
         return _Repeatedly(self._next_text)
 
-    async def wait(self) -> Result:
+    async def wait(self) -> Result[Value]:
         """Read to the end, and raise `StreamError` unless the stream completed."""
         # Once its block has ended there is nothing to read, but there is a result.
         with contextlib.suppress(trio.ClosedResourceError):

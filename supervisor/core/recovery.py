@@ -1,11 +1,12 @@
 """What a stream's attempts have shown: the facts for `decide`, and news for the other streams."""
 
 import random
+from typing import cast
 
 import attrs
 import trio
 
-from supervisor.chunks import AttemptRecord
+from supervisor.chunks import AttemptRecord, Finish
 from supervisor.core.attempt import Attempt
 from supervisor.core.decision import SILENCES, NextAttempt, Situation, decide, wait_after
 from supervisor.core.health import Outage, Pace, Replica, Sign
@@ -61,7 +62,7 @@ class Recovery:
         # The replicas that lacked the key, the model or the path.
         self._unsuited: frozenset[Replica] = frozenset()
         # Of the last attempt: our word for its finish and the provider's, and the reason.
-        self.finish: tuple[str | None, str | None] = None, None
+        self.finish: tuple[Finish | None, str | None] = None, None
         self._why_cut = ""
         self._id = id
         self._plan = plan
@@ -86,7 +87,7 @@ class Recovery:
         self.timeline.append(attempt.record(failure.reason if failure else None, origin))
         if attempt.is_heard:
             self.finish, self._why_cut = (
-                (reply.finish_reason, reply.finish_raw),
+                (cast(Finish, reply.finish_reason), reply.finish_raw),
                 reply.finish_detail,
             )
             self._has_answer |= bool(reply.answers)

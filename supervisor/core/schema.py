@@ -28,6 +28,11 @@ class _WorkerDied(Exception):
     pass
 
 
+def invalid(problem: str | None) -> Failure | None:
+    # The upstream is well, so there is nothing to wait for before asking again.
+    return None if problem is None else Failure("invalid", problem, transient=True, wait=0)
+
+
 class SchemaChecker:
     """Owns the worker processes, which start when first needed. Cancelling a check kills its own.
 
@@ -57,8 +62,7 @@ class SchemaChecker:
         except OSError as error:
             detail = f"no process could be started to check the answer ({error.strerror})"
             return Failure("internal", detail)
-        # The upstream is well, so there is nothing to wait for before asking again.
-        return None if problem is None else Failure("invalid", problem, transient=True, wait=0)
+        return invalid(problem)
 
     async def _find_problem(self, request: bytes, answer: str | None) -> str | None:
         # Only those who use a schema pay for loading the validator.

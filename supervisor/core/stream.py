@@ -8,7 +8,7 @@ import attrs
 import httpx
 import trio
 
-from supervisor.chunks import Chunk, End, Retry, Timings, Usage
+from supervisor.chunks import Chunk, End, Reason, Retry, Timings, Usage
 from supervisor.core.attempt import Attempt
 from supervisor.core.clocks import (
     NEVER,
@@ -30,9 +30,10 @@ from supervisor.core.records import (
 )
 from supervisor.core.recovery import Recovery
 from supervisor.core.scheduler import Place, Scheduler
-from supervisor.core.schema import SchemaChecker
+from supervisor.core.schema import SchemaChecker, invalid
 from supervisor.core.sink import Sink, StreamSinks
 from supervisor.result import Result
+from supervisor.typed import Conversion
 from supervisor.wire.failures import Failure
 
 logger = logging.getLogger("supervisor")
@@ -75,6 +76,7 @@ class StreamTask:
         self._recovery = Recovery(id, plan, shared.scheduler)
         self._accepted = trio.current_time()
         self._may_withdraw = False
+        self._conversion: Conversion | None = None
         # Of attempts that an earlier daemon made.
         self._earlier_attempts = 0
         self._route = plan.route
@@ -177,7 +179,12 @@ class StreamTask:
         return twin
 
     async def check(self, answer: str) -> Failure | None:
-        return await self._shared.schemas.judge(self.plan.encoded, answer)
+        self._conversion = None
+        failure = await self._shared.schemas.judge(self.plan.encoded, answer)
+        if failure is None and self.plan.class_schema:
+            self._conversion = self.plan.class_schema.convert(answer)
+            return invalid(self._conversion.problem)
+        return failure
 
     def retire(self, attempt: Attempt, failure: Failure | None) -> None:
         self._recovery.note(attempt, self._aborted or failure, self._race.origin)
@@ -223,7 +230,7 @@ class StreamTask:
         self._move_to(Phase.ENDED)
         await sinks.wait_for_exits()
 
-    def cancel(self, reason: str = "client") -> None:
+    def cancel(self, reason: Reason = "client") -> None:
         if reason == "shutdown" or self.phase is not Phase.ENDED:
             self._sinks.start_grace()
         self.abort(_cancelled(reason))
@@ -276,7 +283,7 @@ class StreamTask:
         return self.result()
 
     def result(self) -> Result:
-        return self.log.result()
+        return self.log.result().converted(self._conversion)
 
     def record(self) -> StreamRecord:
         plan, (upstream, model) = self.plan, self._target()
@@ -383,7 +390,7 @@ class StreamTask:
         return Failure("internal", f"a bug in the supervisor or a dialect: {error!r}")
 
 
-def _cancelled(reason: str) -> Failure:
+def _cancelled(reason: Reason) -> Failure:
     detail = "the supervisor shut down" if reason == "shutdown" else "cancelled by its client"
     return Failure(reason, detail, "cancelled")
 

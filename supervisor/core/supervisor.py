@@ -39,6 +39,7 @@ from supervisor.net.transport import Transport
 from supervisor.request import Recover, Request, RequestFields
 from supervisor.result import Result
 from supervisor.structure import unknown
+from supervisor.typed import Value
 from supervisor.wire.failures import Failure
 
 
@@ -80,11 +81,11 @@ class Supervisor:
     @trio.lowlevel.enable_ki_protection
     async def stream(
         self,
-        prompt: str | Request | None = None,
+        prompt: str | Request[Value] | None = None,
         *,
         owner: str | None = None,
-        **fields: Unpack[RequestFields],
-    ) -> AsyncIterator[Stream]:
+        **fields: Unpack[RequestFields[Value]],
+    ) -> AsyncIterator[Stream[Value]]:
         """Start a stream to read. Leaving the block cancels it, and closes its socket first."""
         task = self._start(await self._accept(Request.of(prompt, **fields), owner, "fail"))
         del prompt, fields
@@ -98,11 +99,11 @@ class Supervisor:
     @trio.lowlevel.enable_ki_protection
     async def complete(
         self,
-        prompt: str | Request | None = None,
+        prompt: str | Request[Value] | None = None,
         *,
         owner: str | None = None,
-        **fields: Unpack[RequestFields],
-    ) -> Result:
+        **fields: Unpack[RequestFields[Value]],
+    ) -> Result[Value]:
         """Return the whole result, or raise `StreamError`. If cancelled, so is the stream."""
         task = self._start(await self._accept(Request.of(prompt, **fields), owner, "restart"))
         del prompt, fields
@@ -114,11 +115,11 @@ class Supervisor:
     @trio.lowlevel.enable_ki_protection
     async def submit(
         self,
-        prompt: str | Request | None = None,
+        prompt: str | Request[Value] | None = None,
         *,
         owner: str | None = None,
-        **fields: Unpack[RequestFields],
-    ) -> Handle:
+        **fields: Unpack[RequestFields[Value]],
+    ) -> Handle[Value]:
         """Start a stream that runs on by itself, for its sinks and its `Handle`."""
         await trio.lowlevel.checkpoint()
         request = Request.of(prompt, **fields)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 import trio
 
-from supervisor.chunks import Chunk, End, Status
+from supervisor.chunks import Chunk, End, Reason, Status
 from supervisor.config import JournalConfig
 from supervisor.core.background import open_support
 from supervisor.core.records import StreamRecord
@@ -201,7 +201,7 @@ def _leftovers(db: Connection) -> list[tuple[Record, int, int, bytes | None]]:
     ]
 
 
-def _end(record: Record, seq: int, status: Status, reason: str, detail: str) -> End:
+def _end(record: Record, seq: int, status: Status, reason: Reason, detail: str) -> End:
     return End(
         seq=seq,
         status=status,

@@ -137,7 +137,7 @@ class StreamService:
                 request = await self.store.request(stream.id)
                 if stream.kept and end is not None:
                     result, end = await self._read_back(stream.id, end)
-        shown = attrs.filters.exclude("end", "opaque")
+        shown = attrs.filters.exclude("end", "opaque", "_conversion")
         return attrs.asdict(stream, recurse=False) | {
             "end": end,
             "request": request and msgspec.Raw(request),

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from supervisor.chunks import Status
+from supervisor.chunks import Cause, Reason, Status
 from supervisor.structure import holds_more_values
 from supervisor.wire.payload import Malformed, json_or_text, mend, objects, parse_leniently
 
@@ -51,7 +51,7 @@ def _by_code(table: dict[T, dict[str, str]]) -> dict[str, T]:
 
 
 # Codes that settle the cause whatever the HTTP status is. Letter case does not count.
-_CODES_OF_CAUSE = {
+_CODES_OF_CAUSE: dict[Cause, dict[str, str]] = {
     "billing": {
         "OpenAI": "insufficient_quota credit_balance_exhausted organization_spend_limit_exceeded"
         " project_spend_limit_exceeded organization_usage_limit_exceeded"
@@ -88,7 +88,7 @@ _CODES_OF_CAUSE = {
 _CAUSE_OF_CODE = _by_code(_CODES_OF_CAUSE)
 
 # The same for vendors that have no code for the case, as patterns in lower case.
-_PHRASES_OF_CAUSE = {
+_PHRASES_OF_CAUSE: dict[Cause, tuple[str, ...]] = {
     "billing": (
         r"credit balance is too low",  # Anthropic
         r"reached your specified (\w+ )?api usage limits",  # Anthropic
@@ -217,11 +217,11 @@ _STATUS_OF_CODE = _by_code(_CODES_OF_STATUS)
 class Failure(Exception):
     """The end of an attempt that did not complete. `wait` is the server's hint, in seconds."""
 
-    reason: str
+    reason: Reason
     detail: str
     status: Status = "failed"
     transient: bool = False
-    cause: str | None = None
+    cause: Cause | None = None
     wait: float | None = None
 
     def bare(self) -> "Failure":
@@ -266,7 +266,7 @@ def stream_failure(payload: Any, url: str = "") -> Failure:
 
 
 def _classify(
-    reason: str, status: int, error: dict[str, Any], wait: float | None, url: str
+    reason: Reason, status: int, error: dict[str, Any], wait: float | None, url: str
 ) -> Failure:
     for detail in objects(error.get("details")):
         wait = _seconds(str(detail.get("retryDelay")).removesuffix("s")) if wait is None else wait
@@ -287,7 +287,7 @@ def _classify(
     )
 
 
-def _stated_cause(error: dict[str, Any], status: int, url: str) -> str | None:
+def _stated_cause(error: dict[str, Any], status: int, url: str) -> Cause | None:
     """The cause, if the error itself settles it."""
     codes = _codes(error)
     words = re.split(_QUOTATION, _words(error)[:_MAX_WORDS].lower())[0]
@@ -314,7 +314,7 @@ def _no_prompt_would_fit(words: str) -> bool:
     return bool(window and room and int(room[1] or room[2]) >= int(window[1]))
 
 
-def _cause_of_status(status: int, wait: float | None) -> str | None:
+def _cause_of_status(status: int, wait: float | None) -> Cause | None:
     if status == 402 and wait is None:
         return "billing"
     if status in (402, 429):

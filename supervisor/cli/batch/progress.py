@@ -57,7 +57,7 @@ class BatchProgress:
             self.cut_short += exits.is_cut(end.finish, result.refusal, result.tool_calls)
             return
         self.failed += 1
-        self._bad_rows |= end.reason == "bad_row"
+        self._bad_rows |= str(end.reason) == "bad_row"
         if self.failed <= _FAILURES_SHOWN:
             self._note(f"row {id!r:.60} failed: {end.detail}")
 

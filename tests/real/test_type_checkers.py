@@ -1,0 +1,62 @@
+"""What mypy and pyright make of a user's program."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+PROGRAM = """
+from dataclasses import dataclass
+from typing import Any, TypedDict, assert_type
+
+import supervisor
+
+
+@dataclass
+class Review:
+    stars: int
+
+
+class Table(TypedDict):
+    stars: int
+
+
+async def use(api: supervisor.Supervisor | supervisor.Client) -> supervisor.Result:
+    result = await api.complete("Hi", schema=Review)
+    assert_type(result.value, Review)
+    assert_type((await api.complete("Hi", schema=Table)).value, Table)
+    assert_type((await api.complete("Hi", schema={"type": "object"})).value, Any)
+    assert_type((await api.complete("Hi")).value, Any)
+    assert_type((await (await api.submit("Hi", schema=Review)).wait()).value, Review)
+    assert_type((await api.complete(supervisor.Request(prompt="Hi", schema=Review))).value, Review)
+    async with api.stream("Hi", schema=Review) as stream:
+        assert_type(stream.result.value, Review)
+    end = result.end
+    print(end.status == "failed", end.reason == "idle", end.finish == "stop", end.cause == "auth")
+    print(result.value.starz)  # wrong
+    print(end.status == "complete")  # wrong
+    print(end.reason == "timeout")  # wrong
+    print(end.finish == "lenght")  # wrong
+    print(end.cause == "ratelimit")  # wrong
+    return result
+"""
+
+
+@pytest.mark.parametrize("checker", [["mypy", "--strict"], ["basedpyright"]], ids=lambda c: c[0])
+def test_values_are_typed_and_typos_are_caught(checker, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "mypy.ini").write_text(
+        f"[mypy]\nmypy_path = {ROOT}\ncache_dir = {ROOT}/.mypy_cache"
+    )
+    settings = {"typeCheckingMode": "strict", "extraPaths": [str(ROOT)]}
+    (tmp_path / "pyrightconfig.json").write_text(json.dumps(settings))
+    command = [sys.executable, "-m", *checker, "program.py"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    found = {int(line) for line in re.findall(r"program\.py:(\d+).* error", said)}
+    wrong = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
+    assert found == wrong, said
