@@ -1,5 +1,7 @@
 """After a failure, what next? These rules are pure functions of a `Situation`."""
 
+import functools
+
 import attrs
 
 from supervisor.config import RetryPolicy
@@ -26,7 +28,8 @@ class Situation:
     tries: int = 1
     cooling: bool = False
     has_other_replica: bool = False
-    # Whether a replica lacks the key, the model or the path, and another has not been asked yet.
+    was_unreachable: bool = False
+    # Whether its replica lacked the key, the model or the path, and another is yet to be asked.
     may_suit_other_replica: bool = False
     # Whether the request itself is at fault, or only stood too long in the server's own queue.
     is_own_mistake: bool = False
@@ -139,6 +142,10 @@ def _try_again(
     fallbacks, awaited = able(now.fallbacks), able(now.worth_waiting_for)
     is_elsewhere = now.has_other_replica and failure.cause != "rate_limit"
     delay = 0.0 if is_elsewhere else wait_after(failure, now.tries, policy, jitter)
+    # Better to wait for a replica that is busy than to spend every attempt on this one.
+    again = functools.partial(
+        NextAttempt, only_other_replicas=now.was_unreachable and now.has_other_replica
+    )
     moves_on = now.cooling or (failure.reason in _MOVE_ON and not now.has_other_replica)
     if (
         failure.transient
@@ -148,13 +155,13 @@ def _try_again(
         and not (fallbacks and moves_on)
     ):
         is_queueing = now.upstream in awaited
-        return NextAttempt((now.upstream, *fallbacks), delay, continues, is_queueing=is_queueing)
+        return again((now.upstream, *fallbacks), delay, continues, is_queueing=is_queueing)
     if fallbacks:
         return NextAttempt(fallbacks, 0.0, continues, is_queueing=now.upstream in awaited)
     if awaited:
         delay = delay if failure.wait and len(awaited) == 1 else min(delay, _LONGEST_PAUSE)
         # With `backoff = "off"`, this would otherwise spin.
-        return NextAttempt(awaited, max(delay, 0.25), continues, is_queueing=True)
+        return again(awaited, max(delay, 0.25), continues, is_queueing=True)
     return None
 
 

@@ -29,6 +29,9 @@ class _Setback:
     was_probe: bool
     had_content: bool
     was_crowded_out: bool
+    was_unreachable: bool
+    was_unsuited: bool
+    is_own_mistake: bool
     sign: Sign
     outage: Outage | None
     # For a 429: the pace that it taught, and the wait that it asked for.
@@ -71,7 +74,7 @@ class Recovery:
         self._setbacks: dict[str, list[_Setback]] = {}
         # Since the last decision, the upstreams whose failure may pass. With twins, two can.
         self._may_recover: set[str] = set()
-        self._is_own_mistake = self._has_wrapped_up = self._was_unreachable = False
+        self._has_wrapped_up = False
         # What the reader holds, since the last discard.
         self._has_content = self._has_answer = self._has_thoughts = False
         self._only_text = True
@@ -104,12 +107,10 @@ class Recovery:
                 # It is the first of the two, so it had a head start.
                 seat.health.note_letdown(self._plan.config.retry, trio.current_time())
         elif failure is not None:
-            if attempt.status in (401, 403, 404, 405) and not failure.transient:
+            setback, self.last_replica = self._report(attempt, failure), seat.replica
+            self._setbacks.setdefault(seat.upstream, []).append(setback)
+            if setback.was_unsuited:
                 self._unsuited |= {seat.replica}
-            self._was_unreachable = attempt.was_unreachable
-            self._setbacks.setdefault(seat.upstream, []).append(self._report(attempt, failure))
-            self._is_own_mistake = self._blames_request(attempt, failure)
-            self.last_replica = seat.replica
             if failure.transient:
                 self._may_recover.add(seat.upstream)
 
@@ -133,10 +134,9 @@ class Recovery:
         elif step.fresh_budget:
             self._handover = None
         self.prefill = self._prefill_for(step, log)
-        self.excluded = self._unsuited if step.only_other_replicas else frozenset()
-        if self._was_unreachable and self.last_replica and self._has_other_replica():
-            # Better to wait for one that is busy than to spend every attempt on this one.
-            self.excluded = frozenset([self.last_replica])
+        self.excluded = frozenset()
+        if step.only_other_replicas and self.last_replica:
+            self.excluded = self._unsuited | {self.last_replica}
         if step.continues:
             return False
         discard = self._has_content
@@ -177,20 +177,21 @@ class Recovery:
         untried = [n for n in (*plan.route[1:], plan.first) if n != name and self._is_untried(n)]
         untried.sort(key=is_passed_over)
         may_continue = plan.recover == "continue" and self._has_answer and self._only_text
-        replicas = self._replicas()
+        last, replicas = self._setbacks[name][-1], self._scheduler.limiters[name].replicas
+        others = {replicas[url] for url in plan.target(name).urls} - self._unsuited
+        states = {replica.state for replica in others if replica is not self.last_replica}
         awaited = [n for n in dict.fromkeys((*plan.route, name)) if self._is_worth_waiting(n, now)]
         return Situation(
             upstream=name,
             tries=self._tries(name),
             cooling=self.last_replica is not None and is_passed_over(name),
-            has_other_replica=self._has_other_replica(),
+            has_other_replica="up" in states,
+            was_unreachable=last.was_unreachable,
             may_suit_other_replica=(
-                self.last_replica in self._unsuited
-                and not self.continues
-                and any(r not in self._unsuited and r.state != "down" for r in replicas)
+                last.was_unsuited and not self.continues and bool(states - {"down"})
             ),
-            is_own_mistake=self._is_own_mistake,
-            was_crowded_out=self._setbacks[name][-1].was_crowded_out and self._has_excuses(name),
+            is_own_mistake=last.is_own_mistake,
+            was_crowded_out=last.was_crowded_out and self._has_excuses(name),
             fallbacks=tuple(untried),
             worth_waiting_for=tuple(awaited),
             handover=self._handover,
@@ -207,14 +208,6 @@ class Recovery:
             ),
             budget=budget,
         )
-
-    def _replicas(self) -> list[Replica]:
-        """Those of the last attempt's upstream."""
-        name, urls = self._plan.target(self.timeline[-1].upstream)
-        return [self._scheduler.limiters[name].replicas[url] for url in urls]
-
-    def _has_other_replica(self) -> bool:
-        return any(r is not self.last_replica and r.state == "up" for r in self._replicas())
 
     def _is_untried(self, name: str) -> bool:
         """A twin that failed first has not had its retries yet."""
@@ -305,6 +298,9 @@ class Recovery:
             was_probe=seat.is_probe,
             had_content=attempt.first_content is not None,
             was_crowded_out=was_crowded_out,
+            was_unreachable=attempt.was_unreachable,
+            was_unsuited=attempt.status in (401, 403, 404, 405) and not failure.transient,
+            is_own_mistake=self._blames_request(attempt, failure),
             sign=sign,
             outage=outage,
             pace=pace,

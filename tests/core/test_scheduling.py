@@ -236,6 +236,15 @@ async def test_a_replica_that_lacks_the_key_or_the_model_costs_no_stream(
         assert await outcomes(await submit(sup, 60, model=model)) == {COMPLETED: 60}
 
 
+async def test_a_replica_that_once_lacked_the_model_restarts_no_answer(autojump_clock):
+    scripts = iter([[http_error(404)], DOWN, ["Half", reset()], ["Whole"]])
+    mock = MockUpstream(lambda request: next(scripts))
+    async with supervise(mock, replicas("a", "b"), retry=RetryPolicy(attempts=5)) as sup:
+        _, result = await read(sup, recover="fail")
+    assert [request.url.host for request in mock.requests] == ["a", "b", "a"]
+    assert (outcome(result), result.text) == (("failed", "truncated"), "Half")
+
+
 async def test_what_every_replica_lacks_is_asked_once_of_each(autojump_clock):
     mock = MockUpstream([http_error(404, "model 'smoll' not found")])
     async with supervise(mock, replicas("a", "b", "c"), retry=RETRY) as sup:
