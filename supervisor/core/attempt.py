@@ -40,7 +40,9 @@ class Receiver(Protocol):
     async def wait_for_room(self, attempt: "Attempt") -> None: ...
 
     def look_again(self) -> None:
-        """A deadline has come nearer, or the attempt has hung up."""
+        """A deadline has come nearer."""
+
+    def note_hang_up(self) -> None: ...
 
 
 class Attempt:
@@ -97,7 +99,7 @@ class Attempt:
             self.has_hung_up, self.has_events, self._decoder = True, False, None
             self.reply.flush()
             self._receiver.take(self, self.reply.take(), 0)
-            self._receiver.look_again()
+            self._receiver.note_hang_up()
 
     def expire(self, clock: str) -> None:
         self.was_unreachable = clock == "connect"
@@ -187,14 +189,14 @@ class Attempt:
             if not self.reply.ended:
                 decoder.close()
 
-    def _step(self, data: bytes) -> bool:
+    def _step(self, data: bytes, is_last: bool) -> bool:
         """Bytes in, chunks out. Returns whether there is room for more."""
         reply = self.reply
         if reply.ended or self._decoder is None:
             return True
         self.has_events = self._decoder.feed(data)
         if self.has_events:
-            self.clocks.note_events(reply)
+            self.clocks.note_events(reply, is_last)
         batch = reply.take()
         has_room = self._receiver.take(self, batch, len(data))
         if (guard := self._guard) is not None:
@@ -221,7 +223,7 @@ class Attempt:
     async def _refusal(self, status: int, body: Body) -> Failure:
         text = bytearray()
 
-        def collect(data: bytes) -> bool:
+        def collect(data: bytes, is_last: bool) -> bool:
             text.extend(data)
             return len(text) < _ERROR_BODY_BYTES
 

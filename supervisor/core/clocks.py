@@ -8,7 +8,7 @@ import contextlib
 import enum
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import cast
+from typing import Self, cast
 
 import trio
 
@@ -47,11 +47,6 @@ class Stage(enum.Enum):
     MARKED = enum.auto()
 
 
-_RUNNING = {
-    Stage.CONNECTING: ("connect",),
-    Stage.SENT: ("first_token", "idle", "stall"),
-    Stage.FLOWING: ("idle", "stall"),
-}
 # Seconds to wait after a finish reason, for the usage and the end marker; and after the marker,
 # for the end of the HTTP response, without which the connection cannot be used again.
 _LAST_WAITS = {Stage.FINISHED: 2.0, Stage.MARKED: 0.05}
@@ -72,23 +67,26 @@ class AttemptClocks:
         self._entered = self._idle_since = self._stall_since = self._now()
 
     def enter(self, stage: Stage) -> None:
-        self.stage = stage
+        is_sooner, self.stage = stage is not self.stage, stage
         self._entered = self._idle_since = self._stall_since = self._now()
-        if stage is not Stage.FLOWING:
+        if is_sooner:
             self._on_sooner()
 
-    def note_events(self, reply: ReplyBuilder) -> None:
-        """A read has finished at least one event."""
+    def note_events(self, reply: ReplyBuilder, is_last: bool) -> None:
+        """A read has finished at least one event. After the last, nothing is left to wait for."""
         self.last_event = self._idle_since = self._now()
         content = reply.answers + reply.thoughts
         if is_new := content != self._content:
             self._content, self._stall_since = content, self._idle_since
         if (reply.finish_reason is not None or reply.ended) and reply.is_over:
-            if is_new or reply.ended or self.stage is not Stage.FINISHED:
+            if reply.ended and is_last:
+                self.stage, self._entered = Stage.MARKED, self._idle_since
+            elif is_new or reply.ended or self.stage is not Stage.FINISHED:
                 self.enter(Stage.MARKED if reply.ended else Stage.FINISHED)
         elif is_new and self.stage is not Stage.FLOWING:
-            self.stage = Stage.FLOWING
-            self._on_sooner()
+            before, self.stage = self.stage, Stage.FLOWING
+            if before is not Stage.SENT:
+                self._on_sooner()
 
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
@@ -104,13 +102,14 @@ class AttemptClocks:
             self._on_sooner()
 
     def next_expiry(self) -> Expiry:
-        if self.stage in _LAST_WAITS:
-            return self._entered + _LAST_WAITS[self.stage], ""
-        expiry, starts = NEVER, {"idle": self._idle_since, "stall": self._stall_since}
-        for clock in _RUNNING.get(self.stage, ()):
-            if (deadline := starts.get(clock, self._entered) + self.limits[clock]) < expiry[0]:
-                expiry = deadline, clock
-        return expiry
+        stage, limits, entered = self.stage, self.limits, self._entered
+        if stage is Stage.SENT or stage is Stage.FLOWING:
+            first = entered + limits["first_token"] if stage is Stage.SENT else math.inf
+            idle, stall = self._idle_since + limits["idle"], self._stall_since + limits["stall"]
+            return min((first, "first_token"), (idle, "idle"), (stall, "stall"))
+        if stage is Stage.CONNECTING:
+            return entered + limits["connect"], "connect"
+        return NEVER if stage is Stage.BLOCKED else (entered + _LAST_WAITS[stage], "")
 
 
 class Thinking(enum.Enum):
@@ -121,7 +120,7 @@ class Thinking(enum.Enum):
 
 
 class StreamClocks:
-    """Owns `think` and `total`. They stand still except within `running`."""
+    """Owns `think` and `total`. They stand still except within a `with running(…)` block."""
 
     def __init__(self, total: float) -> None:
         self.total_limit = total
@@ -130,15 +129,16 @@ class StreamClocks:
         self._total_spent = self._think_spent = self._spent_on_old_budgets = 0.0
         # When the present stretch of running, and of thinking, began.
         self._running_since = self._thinking_since = math.inf
+        self._now = trio.lowlevel.current_clock().current_time
 
     @property
     def elapsed(self) -> float:
-        return self._total_spent + max(0.0, trio.current_time() - self._running_since)
+        return self._total_spent + max(0.0, self._now() - self._running_since)
 
     @property
     def think_spent(self) -> float:
         """Seconds of the present budget that are gone."""
-        return self._think_spent + max(0.0, trio.current_time() - self._thinking_since)
+        return self._think_spent + max(0.0, self._now() - self._thinking_since)
 
     @property
     def think_in_all(self) -> float:
@@ -156,15 +156,17 @@ class StreamClocks:
         """Take all the time so far for queueing."""
         self._total_spent = self._think_spent = self._spent_on_old_budgets = 0.0
 
-    @contextlib.contextmanager
-    def running(self, thinking: Thinking) -> Iterator[None]:
-        self._running_since = trio.current_time()
-        self._turn(thinking)
-        try:
-            yield
-        finally:
-            self._turn(Thinking.NO)
-            self._total_spent, self._running_since = self.elapsed, math.inf
+    def running(self, thinking: Thinking) -> Self:
+        self.thinking = thinking
+        return self
+
+    def __enter__(self) -> None:
+        self._running_since = self._now()
+        self._thinking_since = math.inf if self.thinking is Thinking.NO else self._running_since
+
+    def __exit__(self, *_: object) -> None:
+        self._turn(Thinking.NO)
+        self._total_spent, self._running_since = self.elapsed, math.inf
 
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
@@ -194,7 +196,7 @@ class StreamClocks:
 
     def _turn(self, thinking: Thinking) -> None:
         self._think_spent, self.thinking = self.think_spent, thinking
-        self._thinking_since = math.inf if thinking is Thinking.NO else trio.current_time()
+        self._thinking_since = math.inf if thinking is Thinking.NO else self._now()
 
     def next_expiry(self) -> Expiry:
         # A pause that may yet cost nothing does not depend on what was spent before it.

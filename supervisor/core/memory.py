@@ -41,11 +41,12 @@ class Shares:
         left = limit + math.ceil(limit / 4) - self.total
         return held + amount <= left and held < max(self._held.values(), default=0)
 
-    def add(self, owner: str | None, amount: int) -> None:
+    def add(self, owner: str | None, amount: int) -> int:
+        """Returns what `owner` then holds."""
         self.total += amount
-        self._held[owner] = self._held.get(owner, 0) + amount
-        if not self._held[owner]:
-            del self._held[owner]
+        if held := self._held.pop(owner, 0) + amount:
+            self._held[owner] = held
+        return held
 
 
 class Growth(enum.Enum):

@@ -13,7 +13,7 @@ import trio
 
 from supervisor.core.endpoint import Endpoint, Endpoints, redact
 from supervisor.core.health import Replica
-from supervisor.core.scheduler import Demand, Target
+from supervisor.core.scheduler import Demand, Target, roughly
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.exchange import check_header
 from supervisor.net.transport import Trace
@@ -139,9 +139,7 @@ class Plan:
         self.total_was_lowered = self.total_limit < limits["total"]
         usual_wait = config.retry.max_outage if detached else 0.0
         self.max_outage = usual_wait if request.max_outage is None else request.max_outage
-        # Rounded, so that streams with like budgets stand in one line.
-        budget = min(limits["think"], self.total_limit)
-        self._longest_wait = float(f"{budget:.1g}")
+        self._longest_wait = roughly(min(limits["think"], self.total_limit))
         self.conversation = _conversation(request, owner)
 
         self._endpoints = endpoints
@@ -191,12 +189,12 @@ class Plan:
         self._secrets |= endpoint.secrets
         if known and known.prefill == prefill and (same := known.moved_to(endpoint)):
             return same
-        translate = functools.partial(self._translate, request, endpoint, prefill)
         if self.encoded.count(b",") > _MANY_VALUES:
+            translate = functools.partial(self._translate, request, endpoint, prefill)
             turn = self._endpoints.translating
             known = await trio.to_thread.run_sync(translate, limiter=turn, abandon_on_cancel=True)
         else:
-            known = translate()
+            known = self._translate(request, endpoint, prefill)
         self._prepared[name] = known
         return known
 
@@ -294,7 +292,8 @@ def _with_own_state(message: Message, upstream: str) -> Message:
 
 def _encode(request: Request, limit: int) -> bytes:
     try:
-        check_header("api_key", request.api_key or "")
+        if request.api_key:
+            check_header("api_key", request.api_key)
         encoded = _to_keep(request.to_json())
     except UnicodeEncodeError:
         raise BadRequest("the request has text that is not valid Unicode") from None

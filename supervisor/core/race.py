@@ -69,7 +69,7 @@ class Race:
         # These two are set only within `run`.
         self._runner: Runner | None = None
         self._attempts: list[Attempt] = []
-        self._alarm = trio.CancelScope()
+        self._alarm: trio.CancelScope
         self._watcher = trio.lowlevel.ParkingLot()
         self._hedge_at = math.inf
         # Of the attempt that is heard: its answers and thoughts as of the last read.
@@ -140,7 +140,8 @@ class Race:
     async def _watch(self, runner: Runner) -> Attempt | None:
         """Enforce the deadlines until the last attempt has hung up, or there is a twin to start."""
         while True:
-            self._judge_hung_up_twins(runner)
+            if len(self._attempts) > 1:
+                self._judge_hung_up_twins(runner)
             if len(self._attempts) == 1 and self._attempts[0].has_hung_up:
                 return None
             with trio.move_on_at(max(self._next_deadline(), trio.current_time())) as self._alarm:
@@ -198,7 +199,7 @@ class Race:
             )
         return failure
 
-    # The next three are the attempts' `Receiver`.
+    # The next four are the attempts' `Receiver`.
 
     def take(self, attempt: Attempt, batch: list[Packed], size: int) -> bool:
         reply = attempt.reply
@@ -229,10 +230,11 @@ class Race:
                 await trio.sleep(_LOOK_AGAIN)
 
     def look_again(self) -> None:
-        if any(attempt.has_hung_up for attempt in self._attempts):
-            self._watcher.unpark()
-        elif self._watcher and (deadline := self._next_deadline()) < self._alarm.deadline:
+        if self._watcher and (deadline := self._next_deadline()) < self._alarm.deadline:
             self._alarm.deadline = max(deadline, trio.current_time())
+
+    def note_hang_up(self) -> None:
+        self._watcher.unpark()
 
     def activity(self) -> Activity:
         stages = {attempt.clocks.stage for attempt in self._attempts}

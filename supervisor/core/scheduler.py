@@ -1,6 +1,7 @@
 """Who goes next, and where. Owners take turns, and a stream that waits blocks no other upstream."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -26,6 +27,12 @@ _GOLDEN_RATIO = 0.618034
 _MOST_CONVERSATIONS = 10_000
 # How much busier than the others a replica may be, and still be chosen for its warm cache.
 _WORTH_OF_CACHE = 2
+
+
+@functools.lru_cache
+def roughly(seconds: float) -> float:
+    """To one digit, so that streams with like limits stand in one line."""
+    return float(f"{seconds:.1g}")
 
 
 class Target(NamedTuple):
@@ -60,7 +67,8 @@ class Place:
     conversation: Hashable = None
     # A replica that it has just tried, or is trying.
     avoid: Replica | None = None
-    granted: trio.Event = attrs.Factory(trio.Event)
+    # Only one that had to line up has this to wait for.
+    granted: trio.Event | None = None
     line: Demand | None = None
     seat: "Seat | None" = None
     is_seated: bool = False
@@ -153,10 +161,13 @@ class Scheduler:
         self._slots = 0
         self._is_granting = False
         self._probe_point = 0.0
-        # Lines take turns, and within one owners do. Each owner's places are in order.
+        # Within a line, owners take turns. Each owner's places are in order.
         self._lines: OrderedDict[Demand, OrderedDict[str | None, OrderedDict[Place, None]]]
         self._lines = OrderedDict()
         self._lengths: Counter[Demand] = Counter()
+        # Between lines too: of the owners at their heads, the one with the lowest ticket is next.
+        self._tickets: dict[str | None, int] = {}
+        self._next_ticket = itertools.count()
         # For the waits that end with time.
         self.alarm = Alarm(self.grant)
         memory.on_freed = self.grant
@@ -174,6 +185,7 @@ class Scheduler:
         if not self._lines and isinstance(seat := self._choose(place, now), Seat):
             self._admit(place, seat, now)
         else:
+            place.granted = trio.Event()
             self._line_up(place, self._line_for(place), in_front)
             self.grant()
         return place
@@ -191,6 +203,8 @@ class Scheduler:
 
     def leave(self, place: Place, *, keep_slot: bool = False, unused: bool = False) -> None:
         """With `unused`, nothing was sent, so the request does not count against the rate."""
+        if not (place.line or place.is_seated or (place.has_slot and not keep_slot)):
+            return
         if place.line is not None:
             self._step_out(place, place.line)
         if place.is_seated and (seat := place.seat):
@@ -262,8 +276,8 @@ class Scheduler:
 
     def _grant_one(self, now: float) -> bool:
         waits = []
-        for line in self._lines:
-            place = self._first_in(line)
+        heads = [(self._first_in(line), line) for line in self._lines]
+        for place, line in sorted(heads, key=lambda head: self._tickets[head[0].owner]):
             if (own_line := self._line_for(place)) != line:
                 self._step_out(place, line)
                 self._line_up(place, own_line, in_front=False)
@@ -275,7 +289,10 @@ class Scheduler:
             if choice.is_probe and place.demand.max_outage:
                 place, choice = self._choose_probe(place, line, choice, now)
             self._lines.move_to_end(line)
-            self._lines[line].move_to_end(place.owner)
+            for owners in self._lines.values():
+                if place.owner in owners:
+                    owners.move_to_end(place.owner)
+            self._tickets[place.owner] = next(self._next_ticket)
             self._step_out(place, line)
             self._admit(place, choice, now)
             return bool(self._lines)
@@ -302,12 +319,13 @@ class Scheduler:
 
     def _choose(self, place: Place, now: float) -> Seat | _Wait:
         demand, targets = place.demand, place.demand.targets
-        choice = self._best(place, now)
-        if isinstance(choice, _Wait) and len(targets) > 1:
-            # An upstream that is passed over now may be the answer before this wait is up.
-            choice = choice._replace(until=min(choice.until, self._next_return(demand, now)))
+        choice = (
+            self._seat_at(targets[0], place, now) if len(targets) == 1 else self._best(place, now)
+        )
         if isinstance(choice, _Wait):
-            return choice
+            # An upstream that is passed over now may be the answer before this wait is up.
+            sooner = self._next_return(demand, now) if len(targets) > 1 else math.inf
+            return choice._replace(until=sooner) if sooner < choice.until else choice
         if self._memory.running >= self._slots:
             return _Wait(choice.upstream, "slot")
         if not self._memory.can_start(place.size):
@@ -336,41 +354,28 @@ class Scheduler:
             return _Wait(target.name, "rate_limit", opens_at)
         if (opens_at := limiter.next_start()) > now:
             return _Wait(target.name, "requests_per_minute", opens_at)
-        replicas = [limiter.replicas[url] for url in target.urls]
-        healths = [limiter.health(url, place.demand.scope) for url in target.urls]
-        options = [
-            (n, r, healths[n]) for n, r in enumerate(replicas) if r not in place.demand.excluded
-        ]
-        is_any_well = is_twin or any(health.state != "down" for _, _, health in options)
+        scope, options, is_any_well = place.demand.scope, [], is_twin
+        for number, url in enumerate(target.urls):
+            if (replica := limiter.replicas[url]) not in place.demand.excluded:
+                options.append((number, url, replica, health := limiter.health(url, scope)))
+                is_any_well |= health.state != "down"
         warm = limiter.conversations.get(place.conversation)
         best, best_rank, until = None, None, math.inf
         reason: WaitingFor = "outage"
-        for index, replica, health in options:
-            if (usable_at := self._usable_at(health, place, is_any_well, now)) > now:
+        for number, url, replica, health in options:
+            is_down = health.state == "down"
+            if is_down and (usable_at := _usable_at(health, place.demand, is_any_well)) > now:
                 until = min(until, usable_at)
             elif replica.active + 1 > min(limiter.concurrency, replica.window):
                 reason = "concurrency"
-            elif not (is_twin and (replica is place.avoid or health.state == "down")):
+            elif not (is_twin and (replica is place.avoid or is_down)):
                 is_shunned = now < health.shunned_until
                 bias = 0.5 if is_shunned else -(_WORTH_OF_CACHE + 0.5) * (replica is warm)
-                load = replica.active + bias
-                rank = replica is place.avoid, load, replica.last_start
+                rank = replica is place.avoid, replica.active + bias, replica.last_start
                 if best_rank is None or rank < best_rank:
-                    best, best_rank = index, rank
-        if best is None:
-            return _Wait(target.name, reason, until)
-        url, health = target.urls[best], healths[best]
-        return Seat(
-            target.name, best, url, replicas[best], health, pace, health.state == "down", now
-        )
-
-    def _usable_at(self, replica: Replica, place: Place, is_any_well: bool, now: float) -> float:
-        """From when `place` may go to `replica`. One that is down gets one probe at a time."""
-        if replica.state != "down":
-            return -math.inf
-        if is_any_well:
-            return math.inf if replica.probes else max(replica.cool_until, replica.probe_at)
-        return min(replica.paused_until(place.demand.max_outage), replica.next_probe())
+                    best = Seat(target.name, number, url, replica, health, pace, is_down, now)
+                    best_rank = rank
+        return best or _Wait(target.name, reason, until)
 
     def _next_return(self, demand: Demand, now: float) -> float:
         times = []
@@ -388,7 +393,8 @@ class Scheduler:
         place.has_slot = True
         self._memory.running += 1
         self._memory.used += place.size
-        place.granted.set()
+        if place.granted is not None:
+            place.granted.set()
 
     def _take(self, place: Place, seat: Seat, now: float) -> None:
         limiter = self.limiters[seat.upstream]
@@ -412,10 +418,10 @@ class Scheduler:
         return limiter.own_paces.get(scope) or Pace()
 
     def _line_for(self, place: Place) -> Demand:
-        """Each grant looks at every line, so they must be few. Like values of `max_outage` share
-        one, and a model or key gets its own only while it is held."""
+        """Each grant looks at every line, so a model or key gets its own only while it is held."""
         demand, scope = place.demand, place.demand.scope
-        demand = demand._replace(max_outage=float(f"{demand.max_outage:.1g}"))
+        if (rounded := roughly(demand.max_outage)) != demand.max_outage:
+            demand = demand._replace(max_outage=rounded)
         if scope is None:
             return demand
         limiter = self.limiters[scope[0]]
@@ -431,6 +437,7 @@ class Scheduler:
         places.move_to_end(place, last=not in_front)
         self._lengths[line] += 1
         self.queue.add(place.owner, 1)
+        self._tickets.setdefault(place.owner, next(self._next_ticket))
 
     def _step_out(self, place: Place, line: Demand) -> None:
         owners, place.line = self._lines[line], None
@@ -440,4 +447,12 @@ class Scheduler:
         self._lengths[line] -= 1
         if not owners:
             del self._lines[line], self._lengths[line]
-        self.queue.add(place.owner, -1)
+        if not self.queue.add(place.owner, -1):
+            del self._tickets[place.owner]
+
+
+def _usable_at(down: Replica, demand: Demand, is_any_well: bool) -> float:
+    """From when a replica that is down may be tried. It gets one probe at a time."""
+    if is_any_well:
+        return math.inf if down.probes else max(down.cool_until, down.probe_at)
+    return min(down.paused_until(demand.max_outage), down.next_probe())

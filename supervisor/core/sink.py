@@ -166,6 +166,7 @@ class StreamSinks:
     """Owns the sink tasks of one stream, and decides how long the stream waits for each."""
 
     def __init__(self, sinks: list[Sink], log: StreamLog, abort: Callable[[Failure], None]) -> None:
+        self.are_any = bool(sinks)
         self._unstarted = sinks
         self._log = log
         self._abort = abort

@@ -10,11 +10,7 @@ import trio
 
 from supervisor.chunks import Chunk, End, Reason, Retry, Timings, Usage
 from supervisor.core.attempt import Attempt
-from supervisor.core.clocks import (
-    NEVER,
-    Thinking,
-    timed_out,
-)
+from supervisor.core.clocks import NEVER, Thinking, timed_out
 from supervisor.core.log import StreamLog
 from supervisor.core.memory import RUNNING_OVERHEAD, Memory
 from supervisor.core.plan import Plan, PreparedRequest
@@ -84,7 +80,7 @@ class StreamTask:
 
     @property
     def has_place(self) -> bool:
-        return self._place.granted.is_set()
+        return self._place.seat is not None
 
     def resume_after(self, earlier: list[Chunk]) -> None:
         """Take up the log that an earlier daemon left."""
@@ -109,16 +105,15 @@ class StreamTask:
         finally:
             self._shared.scheduler.leave(self._place, keep_slot=True, unused=True)
             if self.phase is not Phase.WITHDRAWN:
-                with trio.CancelScope(shield=True):
-                    await self._end(failure)
+                await self._end(failure)
 
     async def _wait_in_queue(self) -> Attempt:
         """Wait for a seat at an upstream that can take the request, and get ready to send it."""
         scheduler, limit = self._shared.scheduler, self.plan.queue_limit
         while True:
-            if not self.has_place:
+            if (granted := self._place.granted) is not None and not granted.is_set():
                 with trio.move_on_after(max(0.0, limit - self._time_queued())):
-                    await self._place.granted.wait()
+                    await granted.wait()
                 if not self.has_place:
                     raise timed_out("queue", limit)
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -210,8 +205,18 @@ class StreamTask:
         )
 
     async def _end(self, failure: Failure | None) -> None:
-        sinks, recorder, clocks = self._sinks, self._shared.recorder, self._race.clocks
+        """No cancellation gets into this."""
         self._move_to(Phase.ENDING)
+        if not (self._sinks.are_any or self._shared.recorder):
+            self._close(self._make_end(failure))
+            return
+        with trio.CancelScope(shield=True):
+            self._close(await self._settle(failure))
+            await self._sinks.wait_for_exits()
+
+    async def _settle(self, failure: Failure | None) -> End:
+        """Offer the end to the required sinks and the store, whose failure changes it."""
+        sinks, recorder, clocks = self._sinks, self._shared.recorder, self._race.clocks
         sinks.start(self._shared.nursery, self.plan, self._shared.sink_turns)
         if failure is not None and failure.status == "cancelled":
             sinks.start_grace()
@@ -225,10 +230,7 @@ class StreamTask:
                     await recorder.ending(self.record(), end)
             except Exception as error:
                 end = self._make_end(self._as_failure(error))
-        self._publish(end)
-        self.log.close(end)
-        self._move_to(Phase.ENDED)
-        await sinks.wait_for_exits()
+        return end
 
     def cancel(self, reason: Reason = "client") -> None:
         if reason == "shutdown" or self.phase is not Phase.ENDED:
@@ -336,7 +338,8 @@ class StreamTask:
     def _move_to(self, phase: Phase) -> None:
         assert phase in MOVES[self.phase], f"{self.phase} to {phase}"
         self.phase = phase
-        self._moved.unpark_all()
+        if self._moved:
+            self._moved.unpark_all()
 
     def _time_queued(self) -> float:
         """All the time in which no other clock ran."""
@@ -374,7 +377,7 @@ class StreamTask:
             sink_errors=self._sinks.errors(),
         )
 
-    def _publish(self, end: End) -> None:
+    def _close(self, end: End) -> None:
         if subscribers := self._shared.subscribers:
             event = Ended(self.record(), end, self.log.characters())
             for subscriber in subscribers:
@@ -382,6 +385,8 @@ class StreamTask:
                     subscriber(event)
                 except Exception:
                     logger.exception("a subscriber failed on stream %s", self.id)
+        self.log.close(end)
+        self._move_to(Phase.ENDED)
 
     def _as_failure(self, error: Exception) -> Failure:
         if isinstance(error, Failure):

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-import secrets
+import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection
@@ -321,7 +321,7 @@ class Supervisor:
         can_queue = bool(id) or self._shared.scheduler.queue.admits(
             owner, 1, plan.config.limits.queue
         )
-        task = StreamTask(id or secrets.token_hex(8), plan, sinks, self._shared)
+        task = StreamTask(id or os.urandom(8).hex(), plan, sinks, self._shared)
         self._streams[task.id], self._request_sizes[task.id] = task, size
         if not (can_queue or task.has_place):
             self._forget(task)

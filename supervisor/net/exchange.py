@@ -1,5 +1,6 @@
 """One HTTP/1.1 exchange: the request's bytes, the response's head, and its body."""
 
+import contextlib
 import re
 import zlib
 from collections.abc import AsyncGenerator, Callable, Iterable
@@ -14,6 +15,7 @@ from supervisor.net.route import basic_auth
 
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _VALUE = re.compile(r"[\t\x20-\x7e]*")
+_HEADER = re.compile(f"{_NAME.pattern}\n{_VALUE.pattern}".encode())
 
 
 def check_header(name: str, value: str) -> None:
@@ -39,24 +41,24 @@ def tunnel_bytes(host: str, port: int, proxy: httpx.URL) -> bytes:
 
 
 def _head(start: str, headers: Iterable[tuple[bytes, bytes]], proxy: httpx.URL | None) -> bytes:
-    lines = [f"{start} HTTP/1.1"]
-    for raw_name, raw_value in headers:
-        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
-        try:
-            check_header(name, value)
-        except ValueError as error:
-            raise httpx.LocalProtocolError(str(error)) from None
-        lines.append(f"{name}: {value}")
+    lines = [f"{start} HTTP/1.1".encode()]
+    for name, value in headers:
+        if not _HEADER.fullmatch(b"%b\n%b" % (name, value)):
+            raise httpx.LocalProtocolError("a header has a character that HTTP does not allow")
+        lines.append(b"%b: %b" % (name, value))
     if proxy is not None and proxy.userinfo:
-        lines.append(f"proxy-authorization: {basic_auth(proxy)}")
-    return "\r\n".join([*lines, "", ""]).encode()
+        lines.append(f"proxy-authorization: {basic_auth(proxy)}".encode())
+    return b"\r\n".join([*lines, b"", b""])
 
 
-# Takes a piece of the body, and says whether it wants the next one now.
-Consumer = Callable[[bytes], bool]
+# Takes a piece of the body and whether that is known to be the last. Says if it wants more now.
+Consumer = Callable[[bytes, bool], bool]
 
 # How much may arrive in a row without being body: headers, trailers, chunk extensions.
 MAX_HEAD = 256 * 1024
+
+# Any socket has room for this much. A longer upload may have to be given up for an early reply.
+_SENT_AT_ONCE = 4096
 
 _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 
@@ -110,9 +112,9 @@ class ClientExchange(httpx.AsyncByteStream):
         self._connection = connection
         self._reuse: Callable[[TcpConnection], None] | None = reuse
         self._response = _ResponseParser()
-        self._upload = trio.CancelScope()
+        self._upload: trio.CancelScope | None = None
         self._uploaded = False
-        self._news = trio.Event()
+        self._news = trio.lowlevel.ParkingLot()
         self._consume: Consumer | None = None
         self._consumer_error: Exception | None = None
         self._error: httpx.TransportError | None = None
@@ -122,8 +124,9 @@ class ClientExchange(httpx.AsyncByteStream):
     async def start(self, message: bytes) -> httpx.Response:
         """Send the request, and wait for the head of the response."""
         self._connection.listen(self._on_readable)
+        self._upload = trio.CancelScope() if len(message) > _SENT_AT_ONCE else None
         try:
-            with self._upload:
+            with self._upload or contextlib.nullcontext():
                 await self._connection.send_all(message)
                 self._uploaded = True
         except OSError:
@@ -133,7 +136,7 @@ class ClientExchange(httpx.AsyncByteStream):
         while not response.status:
             if self._error is not None:
                 raise self._error
-            await self._wait()
+            await self._news.park()
         return httpx.Response(response.status, headers=response.headers, stream=self)
 
     async def feed(self, consume: Consumer) -> bool:
@@ -148,7 +151,7 @@ class ClientExchange(httpx.AsyncByteStream):
             self._offer()
             if self._consume is not None and not (self._response.complete or self._error):
                 self._connection.listen(self._on_readable)
-                await self._wait()
+                await self._news.park()
             paused = self._consume is None
         finally:
             self._consume = None
@@ -164,7 +167,7 @@ class ClientExchange(httpx.AsyncByteStream):
     async def __anext__(self) -> bytes:
         pieces: list[bytes] = []
 
-        def take(data: bytes) -> bool:
+        def take(data: bytes, is_last: bool) -> bool:
             pieces.append(data)
             return False
 
@@ -187,10 +190,6 @@ class ClientExchange(httpx.AsyncByteStream):
     async def aclose(self) -> None:
         self.close()
 
-    async def _wait(self) -> None:
-        self._news = trio.Event()
-        await self._news.wait()
-
     def _on_readable(self) -> None:
         response = self._response
         if self._consume is None and response.status:
@@ -201,8 +200,8 @@ class ClientExchange(httpx.AsyncByteStream):
         self._offer()
         if response.complete or self._error or (self._consume is None and response.status):
             self._connection.listen(None)
-            self._news.set()
-            if self._error is not None or response.status >= 300:
+            self._news.unpark()
+            if self._upload and (self._error is not None or response.status >= 300):
                 self._upload.cancel()
 
     def _read(self) -> None:
@@ -236,7 +235,7 @@ class ClientExchange(httpx.AsyncByteStream):
         data = b"".join(body)
         body.clear()
         try:
-            if not consume(data):
+            if not consume(data, self._response.complete):
                 self._consume = None
         except Exception as error:
             self._consume, self._consumer_error = None, error
@@ -304,7 +303,7 @@ class Body:
             if isinstance(self._stream, ClientExchange):
                 return await self._stream.feed(consume)
         while (piece := await self._next()) is not None:
-            if not consume(piece):
+            if not consume(piece, False):
                 return True
         return False
 

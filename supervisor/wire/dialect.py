@@ -93,6 +93,8 @@ class Call:
         return frozenset(str(function.get("name")) for function in functions)
 
     def has_stop(self) -> bool:
+        if not self.params:
+            return False
         tables = [self.params, *objects([self.params.get(name) for name in PARAM_TABLES])]
         return any(table.get(name) for table in tables for name in _STOP_PARAMS)
 

@@ -55,6 +55,16 @@ async def test_owners_take_turns(autojump_clock, limit):
     assert prompts(mock) == ["a0", "a1", "b0", "a2", "b1", "a3", "a4"]
 
 
+async def test_an_owner_gains_no_turns_by_asking_for_several_upstreams(autojump_clock):
+    mock, upstreams = MockUpstream([wait(1), "a"]), {name: upstream() for name in "wxyz"}
+    async with supervise(mock, upstreams, limits=Limits(streams=1)) as sup:
+        for name in "wxyz" * 2:
+            await sup.submit("ann", owner="ann", upstream=name)
+        for _ in range(3):
+            await sup.submit("bob", owner="bob")
+    assert prompts(mock)[:7] == ["ann", "ann", "bob", "ann", "bob", "ann", "bob"]
+
+
 async def test_a_backlog_for_one_upstream_does_not_block_another(autojump_clock):
     upstreams = {"busy": upstream(concurrency=1), "free": upstream()}
     async with supervise(MockUpstream([wait(10), "a"]), upstreams, limits=Limits(streams=2)) as sup:
