@@ -54,9 +54,10 @@ $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/pip install --quiet --editable '.[$*]'
 	@touch $@
 
+# Hypercorn is for AGAINST, as older revisions serve with it.
 $(BENCH)/.installed: pyproject.toml | $(BENCH)/bin/python
 	$(BENCH)/bin/pip install --quiet --upgrade --editable '.[http]' \
-		aiohttp anthropic llm openai orjson psutil trustme uvloop
+		aiohttp anthropic 'hypercorn<0.19' llm openai orjson psutil trustme uvloop
 	@touch $@
 
 $(LITELLM)/.installed: | $(LITELLM)/bin/python

@@ -1,41 +1,20 @@
 """Lines over a client's non-blocking socket."""
 
-import errno
 import socket
 
 import trio
 
-from supervisor.core.log import Cursor
 from supervisor.errors import Refused
 from supervisor.service.clients import SMALL, ClientBuffers
+from supervisor.service.sockets import ClientSocket
 
 
-class LineSocket:
-    """Methods raise `OSError`."""
-
+class LineSocket(ClientSocket):
     def __init__(self, sock: socket.socket, clients: ClientBuffers) -> None:
-        sock.setblocking(False)
-        self.socket = sock
-        self._clients = clients
+        super().__init__(sock, clients)
         self._buffer = bytearray()
         self._scanned = 0
         self._skipping = False
-
-    async def send(self, data: bytes, cursor: Cursor | None = None) -> None:
-        """This is a checkpoint only if the peer is behind. `cursor` is where `data` came from."""
-        rest: bytes | memoryview = data
-        while True:
-            try:
-                sent = self.socket.send(rest)
-            except BlockingIOError:
-                sent = 0
-            if sent == len(rest):
-                return
-            rest = memoryview(rest)[sent:]
-            with trio.CancelScope() as scope, self._clients.sending(len(data), scope, cursor):
-                await trio.lowlevel.wait_writable(self.socket)
-            if scope.cancel_called:
-                raise OSError(errno.ENOBUFS, "the peer does not read its reply")
 
     async def receive(self, limit: int) -> bytes:
         """The next line; what is left at EOF; then nothing.
@@ -54,11 +33,6 @@ class LineSocket:
             if not self._fill():
                 return self._take(len(buffer))
         return self._take(end + 1)
-
-    def close(self) -> None:
-        if self.socket.fileno() >= 0:
-            trio.lowlevel.notify_closing(self.socket)
-            self.socket.close()
 
     async def _wait_for_more(self) -> bool:
         """False if the half-sent line had to be given up."""

@@ -1,9 +1,8 @@
-"""The control socket as the kernel sees it: its file, its peers, hang-ups and descriptors."""
+"""The control socket as the kernel sees it: its file, its peers and descriptors."""
 
 import contextlib
 import fcntl
 import os
-import select
 import socket
 import stat
 import struct
@@ -11,8 +10,6 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-
-import trio
 
 from supervisor.errors import ConfigError, SupervisorError
 from supervisor.locations import socket_address
@@ -83,44 +80,6 @@ def peer_uid(sock: socket.socket) -> int:
         level, option = 0, socket.LOCAL_PEERCRED
     # The uid is the second field of Linux's ucred, and of BSD's xucred.
     return int(struct.unpack_from("II", sock.getsockopt(level, option, 128))[1])
-
-
-class Hangups:
-    """Notices that a client has gone, as opposed to having finished speaking.
-
-    Both read as EOF, but epoll reports a hang-up even when asked for no events. Without epoll, it
-    is noticed at the next write.
-    """
-
-    def __init__(self) -> None:
-        self._epoll = select.epoll() if sys.platform == "linux" else None
-        self._scopes: dict[int, trio.CancelScope] = {}
-
-    @contextlib.contextmanager
-    def move_on_at_hangup(self, sock: socket.socket) -> Iterator[trio.CancelScope]:
-        fd = sock.fileno()
-        with trio.CancelScope() as scope:
-            if self._epoll is None:
-                yield scope
-                return
-            self._epoll.register(fd, select.EPOLLONESHOT)
-            self._scopes[fd] = scope
-            try:
-                yield scope
-            finally:
-                del self._scopes[fd]
-                self._epoll.unregister(fd)
-
-    async def run(self) -> None:
-        while self._epoll is not None:
-            await trio.lowlevel.wait_readable(self._epoll.fileno())
-            for fd, _ in self._epoll.poll(0):
-                self._scopes[fd].cancel()
-
-    def close(self) -> None:
-        if self._epoll is not None:
-            trio.lowlevel.notify_closing(self._epoll.fileno())
-            self._epoll.close()
 
 
 _SPARES = 8

@@ -11,11 +11,11 @@ import trio
 
 from supervisor.chunks import encode_lines
 from supervisor.control.lines import LineSocket
-from supervisor.control.listener import Hangups, Reserve, peer_uid
+from supervisor.control.listener import Reserve, peer_uid
 from supervisor.control.session import Session
 from supervisor.core.background import open_background
 from supervisor.errors import Refused
-from supervisor.net.accepting import accept_forever
+from supervisor.net.accepting import Hangups, accept_forever
 from supervisor.request import parse_object
 from supervisor.service.streams import StreamService
 

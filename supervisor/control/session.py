@@ -8,13 +8,12 @@ from typing import Any, Literal, Protocol, TypeVar
 import attrs
 import trio
 
-from supervisor.chunks import End, encode_lines
+from supervisor.chunks import encode_lines
 from supervisor.control.lines import LineSocket
-from supervisor.control.listener import Hangups
-from supervisor.core.log import Cursor
 from supervisor.errors import BadRequest, Refused
+from supervisor.net.accepting import Hangups
 from supervisor.request import Request
-from supervisor.service.streams import Replay, StreamService
+from supervisor.service.streams import StreamService
 from supervisor.structure import checked, parse_duration, structure, unknown
 
 T = TypeVar("T")
@@ -122,7 +121,7 @@ class Session:
         with self._host.hangups.move_on_at_hangup(self._lines.socket):
             async with starting as stream:
                 await self._lines.send(encode_lines([{"type": "accepted", "id": stream.id}]))
-                await self._relay(stream)
+                await self._lines.relay(stream, encode_lines)
         return None
 
     async def _attach(self, fields: dict[str, Any]) -> None:
@@ -133,7 +132,7 @@ class Session:
             self._service.follow(stream, target.after) as chunks,
             self._host.hangups.move_on_at_hangup(self._lines.socket),
         ):
-            await self._relay(chunks)
+            await self._lines.relay(chunks, encode_lines)
 
     async def _cancel(self, fields: dict[str, Any]) -> Reply:
         stream = await self._service.find(_arguments(fields, _Target).id, self._viewer)
@@ -180,16 +179,6 @@ class Session:
         if self._viewer is not None:
             raise Refused("forbidden", "only root and the daemon's own user may reload")
         return {"type": "ok", "restart_needed": await self._host.reload()}
-
-    async def _relay(self, chunks: Cursor | Replay) -> None:
-        cursor = chunks if isinstance(chunks, Cursor) else None
-        while batch := await chunks.receive():
-            lines, is_last = encode_lines(batch), type(batch[-1]) is End
-            del batch
-            await self._lines.send(lines, cursor)
-            del lines
-            if is_last:
-                return
 
 
 OPERATIONS: dict[str, Callable[[Session, dict[str, Any]], Awaitable[Reply | None]]] = {

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import trio
 
@@ -136,6 +137,9 @@ class Cursor:
         self._capacity = capacity
         self._waiting = trio.lowlevel.ParkingLot()
         self._gave_end = False
+        # Of a reader who waits in `feed`.
+        self._consume: Callable[[list[Chunk]], bool] | None = None
+        self._consumer_error: Exception | None = None
         log.add(self)
 
     @property
@@ -164,14 +168,29 @@ class Cursor:
             await trio.lowlevel.checkpoint()
         while self.position >= len(items) and not self.is_finished:
             await self._waiting.park()
-        start, count = self.position, len(items)
-        if self.is_closed or start >= count:
-            return self._last_batch()
-        if count - start >= self._capacity:
-            self._log.moved.unpark_all()
-        batch = unpack(items[start : start + self._log.batch_length], start)
-        self.position += len(batch)
-        return batch
+        return self._take()
+
+    async def feed(self, consume: Callable[[list[Chunk]], bool]) -> None:
+        """Give `consume` batches, until it returns False or has had the `end`, or sooner.
+
+        While this waits, the log's writer calls `consume` and wakes no task. What `consume` raises
+        is raised here, and never there. A cancel loses nothing.
+        """
+        if self.position < len(self._items) or self.is_finished:
+            consume(await self.receive())
+            return
+        self._consume = consume
+        try:
+            await self._waiting.park()
+        finally:
+            self._consume = None
+            if self._consumer_error is not None:
+                raise self._consumer_error
+
+    async def skip_to_end(self) -> End:
+        while self.end is None:
+            await self.feed(lambda batch: True)
+        return self.end
 
     def note_stored(self) -> None:
         """All that `take_packed` has given so far has been written."""
@@ -189,12 +208,15 @@ class Cursor:
     def close(self) -> None:
         if not self.is_closed:
             self.is_closed = self.is_finished = True
+            self._consumer_error = None
             self._log.remove(self)
             self._waiting.unpark_all()
 
     def wake(self) -> bool:
         """The log has grown. Returns whether there is room for more."""
-        self._waiting.unpark_all()
+        if self._consume is None or not self._offer(self._consume):
+            self._consume = None
+            self._waiting.unpark_all()
         return len(self._items) - self.position < self._capacity
 
     def finish(self, end: End | None) -> None:
@@ -202,6 +224,29 @@ class Cursor:
         if not self.is_finished:
             self.end, self.is_finished = end, True
             self.wake()
+
+    def _offer(self, consume: Callable[[list[Chunk]], bool]) -> bool:
+        """Returns whether its task can sleep on."""
+        try:
+            while self.position < len(self._items):
+                if not consume(self._take()):
+                    return False
+            if not self.is_finished:
+                return True
+            consume(self._last_batch())
+        except Exception as error:
+            self._consumer_error = error
+        return False
+
+    def _take(self) -> list[Chunk]:
+        start, count = self.position, len(self._items)
+        if self.is_closed or start >= count:
+            return self._last_batch()
+        if count - start >= self._capacity:
+            self._log.moved.unpark_all()
+        batch = unpack(self._items[start : start + self._log.batch_length], start)
+        self.position += len(batch)
+        return batch
 
     def _last_batch(self) -> list[Chunk]:
         if self.is_closed:

@@ -177,7 +177,7 @@ class Door:
             StreamSecrets(_lasting_key(state_dir / "http.key")),
             Metrics(service.supervisor).render,
         )
-        self._server = HttpServer(self._gateway)
+        self._server = HttpServer(self._gateway.answer, service.clients)
 
     @property
     def url(self) -> str:

@@ -14,7 +14,7 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\sA-Z]+")
 
 def check_http(http: HttpConfig) -> str:
     """Return the token, or raise `ConfigError` if the door could not open. Binds nothing."""
-    if not all(map(importlib.util.find_spec, ("hypercorn", "prometheus_client"))):
+    if not importlib.util.find_spec("prometheus_client"):
         raise ConfigError("[http] needs an extra: pip install 'stream-supervisor[http]'")
     _address(http)
     if not all(map(_ORIGIN.fullmatch, http.cors_origins)):

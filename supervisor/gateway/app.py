@@ -1,25 +1,27 @@
-"""The ASGI application: who may ask for what, and which endpoint answers."""
+"""Who may ask for what, and which endpoint answers."""
 
 import functools
+import logging
 import re
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import attrs
 
-from supervisor.core.background import open_background
 from supervisor.errors import Refused
 from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.chat import Chat
-from supervisor.gateway.exchange import Exchange, Message, Receive, Send
+from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
 from supervisor.gateway.streams import Streams
 from supervisor.service.streams import StreamService
 
+logger = logging.getLogger("supervisor.gateway")
+
 
 @attrs.frozen
 class _Route:
-    """`endpoint` gets the exchange, the groups of the pattern `path`, and a POST's `body`."""
+    """`endpoint` gets the exchange and the groups of the pattern `path`. It reads the body."""
 
     method: str
     path: str
@@ -41,7 +43,6 @@ class Gateway:
         self._supervisor = service.supervisor
         self._secrets = secrets
         self._render_metrics = metrics
-        self._clients = service.clients
         chat, streams = Chat(service), Streams(service, secrets)
         self._routes = [
             _Route("POST", "/v1/chat/completions", chat.complete),
@@ -54,50 +55,47 @@ class Gateway:
             _Route("GET", "/healthz", self._health, "nothing"),
             _Route("HEAD", "/healthz", self._health, "nothing"),
         ]
+        # The paths without a group, which are most of what is asked for, need no search.
+        self._plain = {r.path: self._search(r.path) for r in self._routes if "(" not in r.path}
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket":
-            await send({"type": "websocket.close"})
-        if scope["type"] != "http":
+    async def answer(self, exchange: Exchange) -> None:
+        try:
+            await self._admit(exchange)(exchange)
             return
-        async with open_background() as nursery:
-            exchange = Exchange(scope, receive, send, self._clients, nursery.cancel_scope)
-            try:
-                try:
-                    answer = await self._admit(exchange)
-                finally:
-                    nursery.start_soon(exchange.watch)
-                await answer(exchange)
-                return
-            except Refused as error:
-                problem = Problem.of_refusal(error)
-            # Neither the error nor `answer` may keep the parsed request while the client is told.
-            answer = problem.send
-            await answer(exchange)
+        except Refused as error:
+            problem = Problem.of_refusal(error)
+        except Exception as error:
+            # A reply that is under way can only be cut off.
+            if exchange.started or isinstance(error, ConnectionError):
+                raise
+            logger.exception("an endpoint hit a bug")
+            problem = Problem.of_refusal(Refused("internal", "a bug in the daemon; see its log"))
+        # Out here, as an error's traceback would keep the parsed request while the client is told.
+        await problem.send(exchange)
 
-    async def _admit(self, exchange: Exchange) -> Callable[[Exchange], Awaitable[None]]:
-        """Find the endpoint and read its arguments. A stranger's body is never kept."""
+    def _search(self, path: str) -> list[tuple[_Route, dict[str, str]]]:
+        matches = ((route, re.fullmatch(route.path, path)) for route in self._routes)
+        return [(route, match.groupdict()) for route, match in matches if match]
+
+    def _admit(self, exchange: Exchange) -> Callable[[Exchange], Awaitable[None]]:
+        """Find the endpoint. A stranger's body is never kept."""
+        if exchange.request.fault is not None:
+            raise exchange.request.fault
         cors = self.access.cors_headers(exchange)
         exchange.reply_headers |= cors
         if cors and exchange.method == "OPTIONS":
             # A browser's preflight never carries the token.
             return Exchange.reply_empty
         allowed = []
-        for route in self._routes:
-            if not (match := re.fullmatch(route.path, exchange.path)):
-                continue
+        for route, arguments in self._plain.get(exchange.path) or self._search(exchange.path):
             if route.method != exchange.method:
                 allowed.append(route.method)
                 continue
-            arguments = match.groupdict()
             if route.needs == "token" or (
                 route.needs == "token or secret"
                 and not self._secrets.opens(arguments["id"], exchange.parameter("secret"))
             ):
                 self._require_token(exchange)
-            if route.method == "POST":
-                limits = self._supervisor.config.limits
-                arguments["body"] = await exchange.read_json(limits)
             return functools.partial(route.endpoint, **arguments)
 
         self._require_token(exchange)

@@ -1,5 +1,6 @@
 """The endpoints of OpenAI's chat API, and their replies."""
 
+import functools
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +12,7 @@ from supervisor.chunks import Chunk, End, Reasoning, Refusal, Retry, Text, Usage
 from supervisor.core.log import Cursor
 from supervisor.gateway.access import OWNER
 from supervisor.gateway.chat_request import read_chat
-from supervisor.gateway.exchange import Exchange, open_events
+from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
 from supervisor.gateway.routing import model_names, route
 from supervisor.result import Result
@@ -26,7 +27,8 @@ class Chat:
         self._service = service
         self._supervisor = service.supervisor
 
-    async def complete(self, exchange: Exchange, body: dict[str, Any]) -> None:
+    async def complete(self, exchange: Exchange) -> None:
+        body = await exchange.read_json()
         chat = read_chat(body, exchange.headers, self._supervisor.config)
         starting = self._service.start(chat.request, OWNER, _OVERHEAD)
         model, is_streamed, include_usage = chat.model, chat.stream, chat.include_usage
@@ -34,23 +36,21 @@ class Chat:
         body.clear()
         del chat
         async with starting as stream:
-            exchange.reply_headers["x-streamsup-id"], exchange.cursor = stream.id, stream
+            exchange.reply_headers["x-streamsup-id"] = stream.id
             if is_streamed:
                 reply = StreamedReply(stream.id, model, include_usage=include_usage)
-                await _relay(stream, reply, exchange)
-            while stream.end is None:
-                await stream.receive()
+                await exchange.relay(stream, functools.partial(_render, reply, stream))
+            end = await stream.skip_to_end()
             if exchange.started:
                 return
-            if stream.end.status == "completed":
+            if end.status == "completed":
                 async with self._service.clients.turn_to_reply(stream.resident):
                     sending = exchange.reply_json(
                         200, whole_reply(stream.id, model, stream.so_far())
                     )
             else:
-                sending = Problem.of_end(stream.end).send(exchange)
+                sending = Problem.of_end(end).send(exchange)
         # From here on, only the encoded reply is counted.
-        exchange.cursor = None
         del stream
         await sending
 
@@ -63,16 +63,8 @@ class Chat:
         await exchange.reply_json(200, _model(id))
 
 
-async def _relay(stream: Cursor, reply: "StreamedReply", exchange: Exchange) -> None:
-    """Leaves the reply unstarted if the stream fails while it can still have a status."""
-    async with open_events(exchange) as writer:
-        while batch := await stream.receive():
-            if data := reply.events(batch):
-                await writer.write(data)
-            if type(end := batch[-1]) is End:
-                if exchange.started or end.status == "completed":
-                    await writer.write(reply.ending(stream.so_far()))
-                break
+def _render(reply: "StreamedReply", stream: Cursor, batch: list[Chunk]) -> bytes:
+    return reply.ending(stream.so_far()) if type(batch[-1]) is End else reply.events(batch)
 
 
 def _model(id: str) -> dict[str, Any]:

@@ -1,199 +1,188 @@
-"""One HTTP request and its reply, over ASGI: its body, within limits, and server-sent events."""
+"""One HTTP request and its reply: its body, within limits, and a whole reply or a stream."""
 
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+import email.utils
+import functools
+import http.client
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
 import trio
 
-from supervisor.config import Limits
-from supervisor.core.background import open_background
+from supervisor.chunks import Chunk, End
 from supervisor.core.log import Cursor
-from supervisor.errors import BadRequest, Refused
+from supervisor.errors import Refused
+from supervisor.gateway.parser import HttpRequest, RequestParser
 from supervisor.request import parse_object
-from supervisor.service.clients import ClientBuffers
+from supervisor.service.clients import SMALL, ClientBuffers
+from supervisor.service.sockets import ClientSocket, Render
+from supervisor.service.streams import Replay
 
-Message = Mapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-
-# Seconds for a client to finish sending a body that we did not want. Closing on it resets the
-# connection, and it might never see why.
-_LINGER = 5
 # Seconds of silence after which a half-sent body gives up its room.
 _PATIENCE = 60
+_LONGEST_READ = 256 * 1024
 
-_PIECE = 512 * 1024
+SSE_COMMENT = b": keep-alive\n\n"
+# Without the second, nginx holds events back to fill its buffer.
+_EVENT_FIELDS = "content-type: text/event-stream; charset=utf-8\r\nx-accel-buffering: no\r\n"
+_LAST_CHUNK = b"0\r\n\r\n"
+
+_ENCODER = msgspec.json.Encoder()
 
 
 class Exchange:
     """Header names are in lower case, in the request's `headers` and in `reply_headers`.
 
-    `answering` is cancelled if the client hangs up, or has to give way.
+    Methods raise `OSError` if the client has gone, or has to give way.
     """
 
     def __init__(
         self,
-        scope: Message,
-        receive: Receive,
-        send: Send,
+        request: HttpRequest,
+        client: ClientSocket,
+        parser: RequestParser,
         clients: ClientBuffers,
-        answering: trio.CancelScope,
     ) -> None:
-        self._answering = answering
-        # The live stream that the reply is drawn from.
-        self.cursor: Cursor | None = None
-        self.method: str = scope["method"]
-        self.path: str = scope["path"]
-        self.headers: dict[str, str] = {
-            name.decode("latin-1"): value.decode(errors="replace")
-            for name, value in scope["headers"]
-        }
+        self.request = request
+        self.method, self.path, self.headers = request.method, request.path, request.headers
         self.reply_headers = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+        # Whether the head is out. Until then, any reply is still possible.
         self.started = False
-        self.finished = False
-        self.gone = False
-        self._query: bytes = scope["query_string"]
-        self._receive = receive
-        self._send = send
+        self._client = client
+        self._parser = parser
         self._clients = clients
-        self._body_over = trio.Event()
+        self._owes_last_chunk = False
+        self._owes_continue = (
+            request.is_http_1_1 and self.headers.get("expect", "").lower() == "100-continue"
+        )
+
+    @property
+    def keeps_alive(self) -> bool:
+        # A client that was never told to go on may send its body, or may not.
+        return self.request.keeps_alive and (self.request.is_complete or not self._owes_continue)
 
     def parameter(self, name: str) -> str:
-        return parse_qs(self._query.decode("latin-1")).get(name, [""])[0]
+        return parse_qs(self.request.query.decode("latin-1")).get(name, [""])[0]
 
-    async def read_json(self, limits: Limits) -> dict[str, Any]:
-        """The body as a JSON object. Raises `Refused` as soon as it cannot be taken."""
-        announced = self.headers.get("content-length", "")
-        if announced.isdecimal():
-            _check_size(int(announced[:20]), limits)
-        body = bytearray()
+    async def read_body(self) -> bytes:
+        """The body, once. Raises `Refused` as soon as it cannot be taken."""
+        request, limit = self.request, self._clients.limits.request_bytes
         try:
-            while not self._body_over.is_set():
-                body += await self._next_piece(len(body))
-                _check_size(len(body), limits)
-            if self.gone:
-                raise BadRequest("the body was cut short")
-            return parse_object(bytes(body))
+            while True:
+                if max(request.length or 0, len(request.body)) > limit:
+                    raise Refused(
+                        "too_large", f"the body is larger than limits.request_bytes ({limit})"
+                    )
+                if request.fault is not None:
+                    raise request.fault
+                if request.is_complete:
+                    return bytes(request.body)
+                if self._owes_continue:
+                    self._owes_continue = False
+                    await self._client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+                await self._wait_for_body()
         finally:
-            # A refusal's traceback keeps this frame alive while the client is being told.
-            body.clear()
+            request.body.clear()
 
-    async def watch(self) -> None:
-        """Notice if the client hangs up. This discards what is left of the body.
+    async def read_json(self) -> dict[str, Any]:
+        return parse_object(await self.read_body())
 
-        It must run until the reply is out: Hypercorn deadlocks on a queue that nobody empties.
-        """
-        while not self.gone:
-            await self._take()
-        # The end of the reply is announced as a disconnect too.
-        if not self.finished:
-            self._answering.cancel()
-
-    async def start(self, status: int, headers: Mapping[str, str]) -> None:
-        self.started = True
-        fields = [(k.encode(), v.encode()) for k, v in {**self.reply_headers, **headers}.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": fields})
-
-    async def write(self, data: bytes | bytearray) -> None:
-        # In pieces, as the server copies what it is given, and so that progress shows.
-        for start in range(0, len(data), _PIECE):
-            piece = bytes(data[start : start + _PIECE])
-            with self._clients.sending(len(data) + len(piece), self._answering, self.cursor):
-                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
-
-    async def finish(self) -> None:
-        if not self._body_over.is_set():
-            with trio.move_on_after(_LINGER):
-                await self._body_over.wait()
-        self.finished = True
-        await self._send({"type": "http.response.body"})
+    async def skip_body(self) -> None:
+        while not (self.request.is_complete or self.request.fault):
+            await self._receive()
+            self.request.body.clear()
 
     async def reply(self, status: int, body: bytes | bytearray, content_type: str) -> None:
-        headers = {"content-type": content_type, "content-length": str(len(body))}
-        with self._clients.sending(len(body), self._answering):
-            await self.start(status, headers)
-        await self.write(body)
-        await self.finish()
+        head = self._head(
+            status, f"content-type: {content_type}\r\ncontent-length: {len(body)}\r\n"
+        )
+        if self.method == "HEAD":
+            await self._client.send(head)
+        elif len(body) <= SMALL:
+            await self._client.send(head + body)
+        else:
+            await self._client.send(head, body)
 
     def reply_json(self, status: int, value: object) -> Awaitable[None]:
+        """Encodes `value` at once, so that the caller can let go of it before waiting."""
         body = bytearray()
-        msgspec.json.Encoder().encode_into(value, body)
+        _ENCODER.encode_into(value, body)
         body += b"\n"
         return self.reply(status, body, "application/json")
 
     async def reply_empty(self) -> None:
-        await self.start(204, {})
-        await self.finish()
+        await self._client.send(self._head(204, ""))
 
-    async def _next_piece(self, held: int) -> bytes:
+    async def relay(
+        self,
+        chunks: Cursor | Replay,
+        render: Render,
+        keep_alive: Callable[[], bytes] = lambda: SSE_COMMENT,
+    ) -> None:
+        """Reply with server-sent events: `render` of each batch, of which `[End]` is the last, and
+        `keep_alive()` after each long silence. `render` is called by whoever writes the chunks.
+
+        The head goes out with the first bytes. If the stream fails before that, its `End` is not
+        rendered and the reply is left unstarted, so that the failure can have a status.
+        """
+
+        def frame(batch: list[Chunk]) -> bytes:
+            if type(end := batch[-1]) is not End:
+                return self._frame(data) if (data := render(batch)) else b""
+            if self.started or end.status == "completed":
+                return self._frame(render(batch)) + self._last_chunk()
+            return b""
+
+        await self._client.relay(chunks, frame, lambda: self._frame(keep_alive()))
+
+    async def write(self, events: bytes) -> None:
+        """Send server-sent events, ahead of a `relay` or after one that raised."""
+        await self._client.send(self._frame(events))
+
+    async def finish(self) -> None:
+        if self._owes_last_chunk:
+            await self._client.send(self._last_chunk())
+
+    def _head(self, status: int, fields: str) -> bytes:
+        if self.started:
+            raise RuntimeError("the reply has already started")
+        own = "".join([f"{name}: {value}\r\n" for name, value in self.reply_headers.items()])
+        if not own.count("\n") == own.count("\r") == len(self.reply_headers):
+            raise ValueError("a header of the reply holds a line break")
+        self.started = True
+        line = f"HTTP/1.1 {status} {http.client.responses.get(status, '')}"
+        closing = "" if self.keeps_alive else "connection: close\r\n"
+        return f"{line}\r\ndate: {_date(int(time.time()))}\r\n{own}{fields}{closing}\r\n".encode()
+
+    def _frame(self, data: bytes) -> bytes:
+        if not self.started:
+            # HTTP/1.0 has no chunks. Its reply ends with the connection.
+            self._owes_last_chunk = chunked = self.request.is_http_1_1
+            head = self._head(200, _EVENT_FIELDS + "transfer-encoding: chunked\r\n" * chunked)
+            return head + self._frame(data)
+        return b"%x\r\n%b\r\n" % (len(data), data) if data and self._owes_last_chunk else data
+
+    def _last_chunk(self) -> bytes:
+        is_owed, self._owes_last_chunk = self._owes_last_chunk, False
+        return _LAST_CHUNK if is_owed else b""
+
+    async def _wait_for_body(self) -> None:
         with trio.move_on_after(_PATIENCE):
-            with trio.CancelScope() as scope, self._clients.receiving(held, scope):
-                return await self._take()
+            with (
+                trio.CancelScope() as scope,
+                self._clients.receiving(len(self.request.body), scope),
+            ):
+                return await self._receive()
             raise Refused("overloaded", "too many large bodies are arriving; try again")
         raise Refused("request_timeout", f"no more of the body came for {_PATIENCE} s")
 
-    async def _take(self) -> bytes:
-        message = await self._receive()
-        self.gone = message["type"] == "http.disconnect"
-        if not message.get("more_body"):
-            self._body_over.set()
-        return bytes(message.get("body", b""))
+    async def _receive(self) -> None:
+        size = min(self._parser.read_size, _LONGEST_READ)
+        self._parser.feed(await self._client.receive_more(size))
 
 
-def _check_size(size: int, limits: Limits) -> None:
-    if size > (limit := limits.request_bytes):
-        raise Refused("too_large", f"the body is larger than limits.request_bytes ({limit})")
-
-
-_SILENCE = 15
-
-_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    # Or nginx holds events back to fill its buffer.
-    "x-accel-buffering": "no",
-}
-
-
-class EventWriter:
-    """Never stays silent long enough for a proxy to drop the reply.
-
-    The head goes out with the first write, so until then another reply is still possible.
-    """
-
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self._starting = trio.Lock()
-        self._started = False
-        # None while a write is under way, when the line is anything but silent.
-        self._last_write: float | None = trio.current_time()
-
-    async def write(self, data: bytes) -> None:
-        self._last_write = None
-        if not self._started:
-            async with self._starting:
-                if not self._started:
-                    await self._exchange.start(200, _HEADERS)
-                    self._started = True
-        await self._exchange.write(data)
-        self._last_write = trio.current_time()
-
-    async def keep_alive(self) -> None:
-        while True:
-            seen = self._last_write
-            await trio.sleep_until((trio.current_time() if seen is None else seen) + _SILENCE)
-            if seen is not None and self._last_write == seen:
-                await self.write(b": keep-alive\n\n")
-
-
-@contextlib.asynccontextmanager
-async def open_events(exchange: Exchange) -> AsyncIterator[EventWriter]:
-    """Leaving the block finishes the reply, if it was started."""
-    writer = EventWriter(exchange)
-    async with open_background() as nursery:
-        nursery.start_soon(writer.keep_alive)
-        yield writer
-    if exchange.started:
-        await exchange.finish()
+@functools.lru_cache(1)
+def _date(second: int) -> str:
+    return email.utils.formatdate(second, usegmt=True)

@@ -17,6 +17,7 @@ _STATUS_OF_REFUSAL = {
     "method_not_allowed": 405,
     "request_timeout": 408,
     "too_large": 413,
+    "headers_too_large": 431,
     "overloaded": 503,
     "draining": 503,
     "storage": 503,

@@ -1,126 +1,117 @@
-"""Hypercorn's Trio connections, under an accept loop of our own.
+"""An HTTP/1.1 server: one task for each connection, which answers its requests in turn.
 
-With `hypercorn.trio.serve`, an error in one connection ends them all, and a client that has
-stopped reading holds up the shutdown for ever.
+It has no access log, since the URL of a stream's events holds its secret.
 """
 
 import contextlib
 import logging
+import math
 import socket
-from typing import cast
+from collections.abc import Awaitable, Callable
 
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.config import Config
-from hypercorn.events import Closed, Event, RawData
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ASGIFramework
 
-from supervisor.gateway.app import Gateway
-from supervisor.gateway.exchange import Message, Receive, Send
-from supervisor.net.accepting import accept_forever
+from supervisor.core.background import open_background
+from supervisor.gateway.exchange import Exchange
+from supervisor.gateway.parser import HttpRequest, RequestParser
+from supervisor.net.accepting import Hangups, accept_forever
+from supervisor.service.clients import ClientBuffers
+from supervisor.service.sockets import ClientSocket
 
 logger = logging.getLogger("supervisor.gateway")
 
 # Seconds. A client or proxy should give up an idle connection first, or its next request can
 # cross our close; most do within a minute.
 _KEEP_ALIVE = 75
+# From a head's first byte to its last.
+_HEAD = 30
+# For a client to finish sending what we did not want. Closing on it resets the connection, and it
+# might never see why.
+_LINGER = 5
 _LAST_REPLIES = 2
+
+_UNSENT_BYTES = 16 * 1024
 
 
 class HttpServer:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._app = ASGIWrapper(cast(ASGIFramework, self._answer))
-        self._context = WorkerContext(max_requests=None)
+    """`answer` is cancelled if its client hangs up."""
+
+    def __init__(
+        self, answer: Callable[[Exchange], Awaitable[None]], clients: ClientBuffers
+    ) -> None:
+        self._answer = answer
+        self._clients = clients
         self._accepting = trio.CancelScope()
-        self._config = config = Config()
-        # No access log: the URL of a stream's events holds its secret.
-        config.accesslog = None
-        config.errorlog = logger
-        config.include_server_header = False
-        config.keep_alive_timeout = _KEEP_ALIVE
+        # The connections that are between requests.
+        self._idle: set[trio.CancelScope] = set()
 
     async def serve(self, listener: socket.socket) -> None:
         """Serve until `stop`, and then for a moment, for the replies under way."""
-        async with trio.open_nursery() as connections:
-            with self._accepting:
-                complaint = "HTTP clients have to wait: out of file descriptors"
-                await accept_forever(
-                    listener, self._serve_connection, connections, complaint=complaint
-                )
-            await self._context.terminated.set()
-            connections.cancel_scope.relative_deadline = _LAST_REPLIES
+        with contextlib.closing(Hangups(half_close_counts=True)) as hangups:
+            async with open_background() as background, trio.open_nursery() as connections:
+                background.start_soon(hangups.run)
+                with self._accepting:
+                    await accept_forever(
+                        listener,
+                        lambda sock: self._serve_connection(sock, hangups),
+                        connections,
+                        complaint="HTTP clients have to wait: out of file descriptors",
+                    )
+                for scope in self._idle:
+                    scope.cancel()
+                connections.cancel_scope.relative_deadline = _LAST_REPLIES
 
     def stop(self) -> None:
         self._accepting.cancel()
 
-    async def _answer(self, scope: Message, receive: Receive, send: Send) -> None:
-        # Hypercorn would leave a group of cancellations in a cycle, and with it the whole reply.
+    async def _serve_connection(self, sock: socket.socket, hangups: Hangups) -> None:
+        client, parser = ClientSocket(sock, self._clients), RequestParser()
         try:
-            await self._gateway(scope, receive, send)
-        except* trio.Cancelled:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Or the kernel would take megabytes for a client that is not reading.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+            with hangups.move_on_at_hangup(sock) as scope:
+                while not self._accepting.cancel_called:
+                    request = await self._next_request(client, parser, scope)
+                    if not await self._reply(Exchange(request, client, parser, self._clients)):
+                        sock.shutdown(socket.SHUT_WR)
+                        scope.relative_deadline = _LINGER
+                        while await client.receive_some(parser.read_size):
+                            pass
+                        break
+                    del request
+        except OSError:
             pass
-        await trio.lowlevel.checkpoint_if_cancelled()
-
-    async def _serve_connection(self, sock: socket.socket) -> None:
-        with sock:
-            try:
-                await _Connection(self._app, self._config, self._context, sock).run()
-            except* Exception as group:
-                error: Exception = group
-                while isinstance(error, ExceptionGroup):
-                    error = error.exceptions[0]
-                # Its message could quote the request.
-                logger.warning("an HTTP connection was closed on %s", type(error).__name__)
-
-
-class _Connection(TCPServer):
-    """Ends as soon as its client has gone, and writes without waiting when it can."""
-
-    def __init__(
-        self, app: ASGIWrapper, config: Config, context: WorkerContext, sock: socket.socket
-    ) -> None:
-        stream = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
-        super().__init__(app, config, context, {}, stream)  # type: ignore[arg-type]
-        self._socket = sock
-        self._scope = trio.CancelScope()
-
-    async def run(self) -> None:
-        with self._scope:
-            await super().run()
-
-    async def protocol_send(self, event: Event) -> None:
-        if type(event) is not RawData:
-            await super().protocol_send(event)
-            return
-        # Hypercorn spends a cancel scope and two trips through the scheduler on each write.
-        sent, whole = 0, False
-        try:
-            if not self.send_lock.locked():
-                try:  # noqa: SIM105
-                    sent = self._socket.send(event.data)
-                except BlockingIOError:
-                    pass
-            if sent < len(event.data):
-                async with self.send_lock:
-                    await self.stream.send_all(memoryview(event.data)[sent:])
-            whole = True
-        except (OSError, trio.BrokenResourceError, trio.ClosedResourceError):
-            pass
+        except Exception:
+            logger.exception("an HTTP connection hit a bug, and was closed")
         finally:
-            # Nothing can follow half a message.
-            if not whole:
-                self._scope.cancel()
+            client.close()
 
-    async def _read_data(self) -> None:
-        # Hypercorn's own loop keeps its last read for as long as the connection waits.
-        with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-            while data := await self.stream.receive_some():
-                await self.protocol.handle(RawData(bytes(data)))
-                del data
-            await self.protocol.handle(RawData(b""))
-        await self.protocol.handle(Closed())
-        # Or the socket would stay open until the keep-alive timer ran out.
-        self._scope.cancel()
+    async def _next_request(
+        self, client: ClientSocket, parser: RequestParser, scope: trio.CancelScope
+    ) -> HttpRequest:
+        if parser.requests:
+            # Requests that were sent ahead must not keep other clients waiting.
+            await trio.lowlevel.checkpoint()
+            return parser.requests.popleft()
+        self._idle.add(scope)
+        try:
+            scope.relative_deadline = _KEEP_ALIVE
+            parser.feed(await client.receive_more(parser.read_size))
+            if not parser.requests:
+                scope.relative_deadline = _HEAD
+            while not parser.requests:
+                parser.feed(await client.receive_more(parser.read_size))
+        finally:
+            self._idle.remove(scope)
+        scope.deadline = math.inf
+        return parser.requests.popleft()
+
+    async def _reply(self, exchange: Exchange) -> bool:
+        """Returns whether the connection can take another request."""
+        await self._answer(exchange)
+        await exchange.finish()
+        if exchange.keeps_alive and not exchange.request.is_complete:
+            with trio.move_on_after(_LINGER):
+                await exchange.skip_body()
+        return exchange.keeps_alive and exchange.request.is_complete

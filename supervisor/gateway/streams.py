@@ -1,17 +1,15 @@
 """The endpoints for web pages: start a detached stream, follow it, and cancel it."""
 
 import re
-from typing import Any
 
 import msgspec
 import trio
 
 from supervisor.chunks import Chunk, End
-from supervisor.core.log import Cursor
 from supervisor.errors import BadRequest, Refused
 from supervisor.gateway.access import OWNER, StreamSecrets
 from supervisor.gateway.chat_request import HEADER_PREFIX
-from supervisor.gateway.exchange import Exchange, open_events
+from supervisor.gateway.exchange import Exchange
 from supervisor.request import Request
 from supervisor.service.store import Record
 from supervisor.service.streams import StreamService
@@ -24,7 +22,8 @@ class Streams:
         self._service = service
         self._secrets = secrets
 
-    async def start(self, exchange: Exchange, body: dict[str, Any]) -> None:
+    async def start(self, exchange: Exchange) -> None:
+        body = await exchange.read_json()
         if any(name.startswith(HEADER_PREFIX) for name in exchange.headers):
             raise BadRequest("X-Streamsup headers are for chat completions; use the body's fields")
         request, key = Request.from_json(body), exchange.headers.get("idempotency-key")
@@ -47,21 +46,13 @@ class Streams:
         if stream.end is not None and last == _event_id(stream.end):
             await exchange.reply_empty()
             return
-        async with open_events(exchange) as writer:
-            try:
-                with self._service.follow(stream, int(after[1])) as chunks:
-                    exchange.cursor = chunks if isinstance(chunks, Cursor) else None
-                    await writer.write(b"retry: 1000\n\n")
-                    while batch := await chunks.receive():
-                        data, is_last = b"".join(map(_event, batch)), type(batch[-1]) is End
-                        del batch
-                        await writer.write(data)
-                        del data
-                        if is_last:
-                            break
-            except Refused as error:
-                # `EventSource` gives up at an error status, but returns after an early close.
-                await writer.write(b"retry: 1000\n: %b\n\n" % error.code.encode())
+        try:
+            with self._service.follow(stream, int(after[1])) as chunks:
+                await exchange.write(b"retry: 1000\n\n")
+                await exchange.relay(chunks, lambda batch: b"".join(map(_event, batch)))
+        except Refused as error:
+            # `EventSource` gives up at an error status, but returns after an early close.
+            await exchange.write(b"retry: 1000\n: %b\n\n" % error.code.encode())
 
     async def cancel(self, exchange: Exchange, id: str) -> None:
         await self._service.cancel(await self._find(id))

@@ -1,9 +1,12 @@
-"""The accept loop of the daemon's doors."""
+"""Clients coming to the daemon's doors, and going."""
 
+import contextlib
 import logging
 import math
+import select
 import socket
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn
 
 import trio
@@ -52,3 +55,44 @@ async def accept_forever(
                 if not make_room():
                     await trio.sleep(_PAUSE)
                     break
+
+
+class Hangups:
+    """Notices that a client has gone, without reading what it has sent. It works during `run`.
+
+    On a Unix socket, that can be told from having finished speaking. Over TCP it cannot, so there
+    a `half_close_counts`. Without epoll, a hang-up is noticed at the next write.
+    """
+
+    def __init__(self, *, half_close_counts: bool = False) -> None:
+        self._epoll = select.epoll() if sys.platform == "linux" else None
+        self._half_close_counts = half_close_counts
+        self._scopes: dict[int, trio.CancelScope] = {}
+
+    @contextlib.contextmanager
+    def move_on_at_hangup(self, sock: socket.socket) -> Iterator[trio.CancelScope]:
+        fd = sock.fileno()
+        with trio.CancelScope() as scope:
+            if self._epoll is None:
+                yield scope
+                return
+            # A full hang-up is reported without being asked for.
+            events = select.EPOLLRDHUP if self._half_close_counts else 0
+            self._epoll.register(fd, select.EPOLLONESHOT | events)
+            self._scopes[fd] = scope
+            try:
+                yield scope
+            finally:
+                del self._scopes[fd]
+                self._epoll.unregister(fd)
+
+    async def run(self) -> None:
+        while self._epoll is not None:
+            await trio.lowlevel.wait_readable(self._epoll.fileno())
+            for fd, _ in self._epoll.poll(0):
+                self._scopes[fd].cancel()
+
+    def close(self) -> None:
+        if self._epoll is not None:
+            trio.lowlevel.notify_closing(self._epoll.fileno())
+            self._epoll.close()

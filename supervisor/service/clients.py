@@ -9,6 +9,7 @@ from typing import Self
 import attrs
 import trio
 
+from supervisor.config import Limits
 from supervisor.core.log import Cursor
 from supervisor.core.supervisor import Supervisor
 from supervisor.net.alarm import Alarm
@@ -62,6 +63,10 @@ class ClientBuffers:
         # Of clients that have just given way, whose streams are still to be cancelled.
         self._leaving: list[Cursor] = []
         self._memory.reclaim = self._reclaim
+
+    @property
+    def limits(self) -> Limits:
+        return self._supervisor.config.limits
 
     def receiving(self, size: int, scope: trio.CancelScope) -> Stall:
         return Stall(self, size, scope, None, is_reply=False)

@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import attrs
@@ -38,6 +38,9 @@ class Replay:
         batch = await self._store.chunks_after(self.id, self._after, self._end)
         self._after = batch[-1].seq
         return batch
+
+    async def feed(self, consume: Callable[[list[Chunk]], bool]) -> None:
+        consume(await self.receive())
 
 
 class StreamService:

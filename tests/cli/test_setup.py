@@ -70,7 +70,9 @@ async def test_check_lists_what_would_stop_the_daemon_and_touches_nothing(daemon
 
 async def test_a_missing_http_extra(daemon):
     daemon.configure("http://127.0.0.1:1", '[http]\ntoken_env = "PATH"')
-    program = "import sys, supervisor.cli; sys.modules['hypercorn'] = None; supervisor.cli.main()"
+    program = (
+        "import sys, supervisor.cli as cli; sys.modules['prometheus_client'] = None; cli.main()"
+    )
     process = await trio.run_process(
         [sys.executable, "-c", program, "serve", "--config", daemon.config],
         capture_stderr=True,

@@ -177,7 +177,7 @@ async def test_the_manual_s_python_runs(door, monkeypatch, capsys):
 async def test_curl(door):
     await door.open([say("Hel", "lo")])
     body = json.dumps({"model": "mock", "messages": HELLO, "stream": True})
-    for options in ([], ["--http1.0"], ["--http2-prior-knowledge"], ["-H", "Expect: 100-continue"]):
+    for options in ([], ["--http1.0"], ["--http2"], ["-H", "Expect: 100-continue"]):
         command = ["curl", "-sSN", *options, "--oauth2-bearer", TOKEN, "-d", body, door.url + CHAT]
         output = (await trio.run_process(command, capture_stdout=True)).stdout.decode()
         *chunks, last = events(output)

@@ -59,7 +59,7 @@ async def test_a_port_in_use_is_one_line(door):
 
 async def test_the_extra_is_needed_only_with_the_section(door, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nsys.modules.update(hypercorn=None, prometheus_client=None)\n"
+        "import sys\nsys.modules.update(prometheus_client=None)\n"
     )
     without = {"PYTHONPATH": str(tmp_path)}
     door.upstream_url = "http://127.0.0.1:9"

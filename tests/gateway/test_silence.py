@@ -1,7 +1,8 @@
-"""The keep-alive comments, through ASGI and in virtual time."""
+"""What the door does while a stream or a client is silent, in virtual time."""
 
 import functools
-import json
+import re
+import socket
 
 import pytest
 import trio
@@ -10,13 +11,15 @@ import supervisor
 from supervisor.config import JournalConfig
 from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.app import Gateway
+from supervisor.gateway.server import HttpServer
 from supervisor.journal.journal import open_journal
 from supervisor.service.streams import StreamService
 from supervisor.testing import MockUpstream, http_error, ping, repeat, say, wait
-from tests.gateway.door import CHAT, HELLO, events
+from tests.gateway.door import TOKEN, chat_bytes, events, head
 
-BODY = json.dumps({"model": "mock", "messages": HELLO, "stream": True}).encode()
+REQUEST = chat_bytes(stream=True)
 COMMENT = b": keep-alive\n\n"
+CLOSED = "closed"
 
 
 @pytest.fixture
@@ -25,48 +28,63 @@ async def converse(home):
         yield functools.partial(converse_with, journal)
 
 
-async def converse_with(journal, turn, *, more_body=False):
-    """What the door sends, and when: the status, then each piece of the body."""
+async def converse_with(journal, turn, *pieces, every=0):
+    """What the door sends, and when: each status, the events of each read, and the close."""
     config = supervisor.Config(upstreams={"mock": supervisor.Upstream(url="http://m", model="m")})
-    scope = {
-        "type": "http",
-        "method": "POST",
-        "path": CHAT,
-        "query_string": b"",
-        "headers": [(b"authorization", b"Bearer token")],
-    }
-    inbox, sent = [{"type": "http.request", "body": BODY, "more_body": more_body}], []
+    start, sent = trio.current_time(), []
 
-    start = trio.current_time()
+    def note(content):
+        sent.append((pytest.approx(trio.current_time() - start, abs=0.1), content))
 
-    async def receive():
-        return inbox.pop() if inbox else await trio.sleep_forever()
+    async def speak(client):
+        for piece in pieces:
+            await client.send_all(piece)
+            await trio.sleep(every)
 
-    async def send(message):
-        if content := message.get("status") or message.get("body"):
-            sent.append((pytest.approx(trio.current_time() - start, abs=0.1), content))
-
-    async with supervisor.open_supervisor(config, transport=MockUpstream(turn)) as sup:
-        gateway = Gateway(
-            StreamService(sup, journal), Access(token="token"), StreamSecrets(b""), bytes
-        )
-        await gateway(scope, receive, send)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        async with (
+            supervisor.open_supervisor(config, transport=MockUpstream(turn)) as sup,
+            await trio.open_tcp_stream(*listener.getsockname()) as client,
+            trio.open_nursery() as nursery,
+        ):
+            service = StreamService(sup, journal)
+            gateway = Gateway(service, Access(token=TOKEN), StreamSecrets(b""), bytes)
+            nursery.start_soon(HttpServer(gateway.answer, service.clients).serve, listener)
+            nursery.start_soon(speak, client)
+            async for data in client:
+                if data.startswith(b"HTTP/"):
+                    note(int(data.split()[1]))
+                if found := re.findall(rb"^(?:data)?: .*\n\n", data, re.MULTILINE):
+                    note(b"".join(found))
+            note(CLOSED)
+            nursery.cancel_scope.cancel()
     return sent
 
 
 async def test_a_comment_follows_every_15_s_of_silence(converse, autojump_clock):
-    sent = await converse([wait(40), say("a", "b", every=10), repeat(ping(), every=1, times=20)])
+    turn = [wait(40), say("a", "b", every=10), repeat(ping(), every=1, times=20)]
+    *sent, _ = await converse(turn, REQUEST)
     assert sent[0] == (15, 200)
     assert [when for when, content in sent if content == COMMENT] == [15, 30, 65]
     assert sent[-1][1].endswith(b"data: [DONE]\n\n")
 
 
 async def test_a_failure_has_a_status_until_the_head_is_out(converse, autojump_clock):
-    assert (await converse([wait(14), http_error(400)]))[0] == (14, 400)
-    status, comment, (_, last) = await converse([wait(16), http_error(400)])
+    assert (await converse([wait(14), http_error(400)], REQUEST))[0] == (14, 400)
+    status, comment, (_, last), _ = await converse([wait(16), http_error(400)], REQUEST)
     assert (status[1], comment[1]) == (200, COMMENT)
     assert [event["error"]["code"] for event in events(last.decode())] == ["upstream_request"]
 
 
 async def test_a_body_that_stops_arriving_is_given_up(converse, autojump_clock):
-    assert (await converse(["Hi."], more_body=True))[0] == (60, 408)
+    assert await converse(["Hi."], REQUEST[:-1]) == [(60, 408), (65, CLOSED)]
+
+
+async def test_an_idle_connection_is_closed(converse, autojump_clock):
+    assert await converse([]) == [(75, CLOSED)]
+    sent = await converse([], *[head("GET", "/healthz")] * 2, every=70)
+    assert sent == [(0, 200), (70, 200), (145, CLOSED)]
+
+
+async def test_a_head_cannot_be_dribbled_for_ever(converse, autojump_clock):
+    assert await converse([], b"GET / HTTP/1.1\r\n", *[b"a: b\r\n"] * 20, every=7) == [(30, CLOSED)]
