@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import math
+import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, cast, get_origin
@@ -339,13 +340,14 @@ class Request(Generic[Value]):
 
     def to_json(self) -> dict[str, Any]:
         """The fields that are set, as plain JSON, without the key."""
-        fields = {name: getattr(self, name) for name in _WIRE_FIELDS}
-        fields["timeouts"] = self.timeouts.to_json()
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in fields.items()
+        fields = {
+            name: list(value) if type(value) is tuple else value
+            for name, value in zip(_WIRE_FIELDS, _wire_values(self), strict=True)
             if value is not None and (value or name not in _EMPTY_MEANS_UNSET)
         }
+        if timeouts := fields.pop("timeouts").to_json():
+            fields["timeouts"] = timeouts
+        return fields
 
 
 class RequestFields(TypedDict, Generic[Value], total=False):
@@ -381,4 +383,5 @@ def _refuse_params(fields: Iterable[str]) -> None:
 
 _FIELDS = tuple(attrs.fields_dict(Request))
 _WIRE_FIELDS = tuple(name for name in _FIELDS if name != "api_key")
-_EMPTY_MEANS_UNSET = frozenset({"params", "timeouts", "sinks", "raw", "metadata"})
+_wire_values = operator.attrgetter(*_WIRE_FIELDS)
+_EMPTY_MEANS_UNSET = frozenset({"params", "sinks", "raw", "metadata"})

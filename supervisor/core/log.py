@@ -91,7 +91,8 @@ class StreamLog:
     def remove(self, cursor: "Cursor") -> None:
         # A new list, as this can happen while they are being woken.
         self.cursors = [other for other in self.cursors if other is not cursor]
-        self.moved.unpark_all()
+        if self.moved:
+            self.moved.unpark_all()
         self._release_if_unread()
 
     def result(self) -> Result:
@@ -164,7 +165,9 @@ class Cursor:
     async def receive(self) -> list[Chunk]:
         """The next batch. Raises `trio.EndOfChannel` after the last. A cancel loses nothing."""
         items = self._items
-        if self.position < len(items) or self.is_finished:
+        if self._gave_end:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        elif self.position < len(items) or self.is_finished:
             await trio.lowlevel.checkpoint()
         while self.position >= len(items) and not self.is_finished:
             await self._waiting.park()
@@ -210,7 +213,8 @@ class Cursor:
             self.is_closed = self.is_finished = True
             self._consumer_error = None
             self._log.remove(self)
-            self._waiting.unpark_all()
+            if self._waiting:
+                self._waiting.unpark_all()
 
     def wake(self) -> bool:
         """The log has grown. Returns whether there is room for more."""

@@ -364,5 +364,5 @@ class Supervisor:
         self.memory.count_request(task.plan.owner, -self._request_sizes.pop(task.id))
         task.release()
         del self._streams[task.id]
-        if not self._streams:
+        if self._emptied and not self._streams:
             self._emptied.unpark_all()
