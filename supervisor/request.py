@@ -345,9 +345,7 @@ class Request(Generic[Value]):
             for name, value in zip(_WIRE_FIELDS, _wire_values(self), strict=True)
             if value is not None and (value or name not in _EMPTY_MEANS_UNSET)
         }
-        if timeouts := fields.pop("timeouts").to_json():
-            fields["timeouts"] = timeouts
-        return fields
+        return fields | {"timeouts": limits} if (limits := self.timeouts.to_json()) else fields
 
 
 class RequestFields(TypedDict, Generic[Value], total=False):
@@ -382,6 +380,6 @@ def _refuse_params(fields: Iterable[str]) -> None:
 
 
 _FIELDS = tuple(attrs.fields_dict(Request))
-_WIRE_FIELDS = tuple(name for name in _FIELDS if name != "api_key")
+_WIRE_FIELDS = tuple(name for name in _FIELDS if name not in ("api_key", "timeouts"))
 _wire_values = operator.attrgetter(*_WIRE_FIELDS)
 _EMPTY_MEANS_UNSET = frozenset({"params", "sinks", "raw", "metadata"})

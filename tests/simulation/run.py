@@ -9,7 +9,7 @@ import traceback
 from tests.simulation.checks import complaints
 from tests.simulation.play import Play
 
-# Real seconds, after which a seed is taken to be spinning within one instant.
+# Seconds of CPU, after which a seed is taken to be spinning within one instant.
 LONGEST_PLAY = 60
 
 
@@ -26,12 +26,12 @@ def _judge_in_time(seed):
     def give_up(*_):
         raise TimeoutError(f"still playing after {LONGEST_PLAY} s")
 
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(LONGEST_PLAY)
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, LONGEST_PLAY)
     try:
         return judge(seed)
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def main(argument):
