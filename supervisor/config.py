@@ -249,6 +249,12 @@ class SinkConfig:
                 raise Invalid(f"a {self.type} sink {verb} {key!r}")
 
 
+def _path_prefix(value: str) -> str:
+    if not re.fullmatch(r"(/[\w.~%-]+)*/?", expect(value, str), re.ASCII):
+        raise Invalid('expected a path such as "/llm"')
+    return value.removesuffix("/")
+
+
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class HttpConfig:
     listen: str = "127.0.0.1:8642"
@@ -256,6 +262,7 @@ class HttpConfig:
     token_file: Path | None = attrs.field(default=None, converter=_path)
     credential: str | None = None
     cors_origins: tuple[str, ...] = ()
+    path_prefix: str = attrs.field(default="", converter=_path_prefix)
 
     def __attrs_post_init__(self) -> None:
         if sum(s is not None for s in (self.token_env, self.token_file, self.credential)) != 1:

@@ -8,8 +8,8 @@ class SupervisorError(Exception):
 class Refused(SupervisorError):
     """The request was not accepted, and nothing was sent upstream.
 
-    `code` is `bad_request`, `unknown_upstream`, `not_found`, `forbidden`, `too_large`,
-    `overloaded`, `draining`, `bad_config` or `storage`.
+    `code` is `bad_request`, `unknown_upstream`, `not_found`, `forbidden`, `conflict`,
+    `too_large`, `overloaded`, `draining`, `bad_config` or `storage`.
     """
 
     def __init__(self, code: str, message: str) -> None:

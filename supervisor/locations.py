@@ -14,6 +14,8 @@ import tomli
 
 from supervisor.errors import ConfigError
 
+_KEY_BYTES = 32
+
 SYSTEM_CONFIG = Path("/etc/streamsup/config.toml")
 SYSTEM_SOCKET = Path("/run/streamsup.sock")
 RUNTIME_ROOT = Path("/run/user")
@@ -134,3 +136,18 @@ def socket_address(path: str | os.PathLike[str]) -> str:
 def _xdg(variable: str, default: str) -> Path:
     path = Path(os.environ.get(variable, ""))
     return path if path.is_absolute() else Path.home() / default
+
+
+def lasting_key(path: Path) -> bytes:
+    """A random key that the next daemon finds again. The journal's lock keeps others away."""
+    try:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            # A short one was being written when the machine stopped, and was never used.
+            if len(key := file.read()) < _KEY_BYTES:
+                file.seek(0)
+                file.write(key := os.urandom(_KEY_BYTES))
+                file.flush()
+                os.fsync(file)
+            return key
+    except OSError as error:
+        raise ConfigError(f"cannot use {path}: {error.strerror}") from None

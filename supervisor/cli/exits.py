@@ -17,7 +17,7 @@ TIMED_OUT = 124
 CANCELLED = 130
 
 # The refusals that the same command would meet again.
-MISTAKES = ("bad_request", "bad_config", "unknown_upstream", "too_large")
+MISTAKES = ("bad_request", "bad_config", "conflict", "unknown_upstream", "too_large")
 
 _OF_STATUS = {"completed": OK, "timed_out": TIMED_OUT, "cancelled": CANCELLED}
 _CUTS = {

@@ -1,7 +1,6 @@
 """The HTTP door and its metrics, put together. Import this only for a config that has `[http]`."""
 
 import math
-import os
 import secrets
 import socket
 from collections.abc import Iterator
@@ -18,10 +17,10 @@ from supervisor.chunks import WHOLE_FINISHES, Usage
 from supervisor.config import HttpConfig
 from supervisor.core.records import Ended, Health, UpstreamStatus, WaitingFor
 from supervisor.core.supervisor import Supervisor
-from supervisor.errors import ConfigError
 from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.app import Gateway
 from supervisor.gateway.server import HttpServer
+from supervisor.locations import lasting_key
 from supervisor.service.streams import StreamService
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
@@ -163,9 +162,6 @@ def _scheduling(upstreams: dict[str, UpstreamStatus]) -> list[Metric]:
     return [pace, waiting, health, active, limit]
 
 
-_KEY_BYTES = 32
-
-
 class Door:
     """Lets nobody in until `admit`."""
 
@@ -174,7 +170,7 @@ class Door:
         self._gateway = Gateway(
             service,
             Access(token=secrets.token_hex()),
-            StreamSecrets(_lasting_key(state_dir / "http.key")),
+            StreamSecrets(lasting_key(state_dir / "http.key")),
             Metrics(service.supervisor).render,
         )
         self._server = HttpServer(self._gateway.answer, service.clients)
@@ -192,18 +188,3 @@ class Door:
 
     def stop(self) -> None:
         self._server.stop()
-
-
-def _lasting_key(path: Path) -> bytes:
-    """A random key that the next daemon finds again. The journal's lock keeps others away."""
-    try:
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            # A short one was being written when the machine stopped, and was never used.
-            if len(key := file.read()) < _KEY_BYTES:
-                file.seek(0)
-                file.write(key := secrets.token_bytes(_KEY_BYTES))
-                file.flush()
-                os.fsync(file)
-            return key
-    except OSError as error:
-        raise ConfigError(f"http: cannot use {path}: {error.strerror}") from None

@@ -16,6 +16,7 @@ _STATUS_OF_REFUSAL = {
     "unknown_upstream": 404,
     "method_not_allowed": 405,
     "request_timeout": 408,
+    "conflict": 409,
     "too_large": 413,
     "headers_too_large": 431,
     "overloaded": 503,

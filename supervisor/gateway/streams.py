@@ -35,7 +35,9 @@ class Streams:
         with trio.CancelScope(shield=True):
             id = await detaching
         exchange.reply_headers["x-streamsup-id"] = id
-        url = f"/v1/streams/{id}/events?secret={self._secrets.of(id)}"
+        http = self._service.supervisor.config.http
+        prefix = http.path_prefix if http else ""
+        url = f"{prefix}/v1/streams/{id}/events?secret={self._secrets.of(id)}"
         await exchange.reply_json(201, {"id": id, "events_url": url})
 
     async def follow(self, exchange: Exchange, id: str) -> None:

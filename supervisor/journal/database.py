@@ -13,6 +13,7 @@ import trio
 
 from supervisor.errors import Refused
 from supervisor.journal.room import Room
+from supervisor.locations import lasting_key
 
 FORMAT_VERSION = 1
 _NAME = "journal.db"
@@ -87,6 +88,10 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 
+# Columns of `streams` that a journal gets when it is opened without them. They need no new format,
+# as they may be null, and a release that does not know one passes over it.
+_OPTIONAL_COLUMNS = {"fingerprint": "TEXT"}
+
 _SETTINGS = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -99,8 +104,8 @@ PRAGMA journal_size_limit = 16777216;
 @contextlib.contextmanager
 def open_connections(
     state_dir: Path,
-) -> Iterator[tuple[sqlite3.Connection, sqlite3.Connection, Room]]:
-    """One connection to write with, one to read with, and their room. Raises `Refused`."""
+) -> Iterator[tuple[sqlite3.Connection, sqlite3.Connection, Room, bytes]]:
+    """A connection to write with, one to read with, their room and a secret. Raises `Refused`."""
     path = state_dir.absolute() / _NAME
     with contextlib.ExitStack() as stack:
         try:
@@ -117,6 +122,8 @@ def open_connections(
             writer.executescript(
                 f"PRAGMA auto_vacuum = INCREMENTAL; {_SETTINGS} {_SCHEMA}" if is_new else _SETTINGS
             )
+            _add_columns(writer)
+            secret = lasting_key(state_dir / "requests.key")
             reader = stack.enter_context(_connect(path, "mode=ro"))
             # Reading opens its descriptors now, while there are some to be had.
             reader.executescript("PRAGMA temp_store = MEMORY; SELECT * FROM totals;")
@@ -132,7 +139,14 @@ def open_connections(
             raise Refused("storage", f"cannot use {error.filename}: {error.strerror}") from None
         except sqlite3.Error as error:
             raise Refused("storage", f"cannot use the journal {path}: {error}") from None
-        yield writer, reader, room
+        yield writer, reader, room, secret
+
+
+def _add_columns(db: sqlite3.Connection) -> None:
+    present = {column["name"] for column in db.execute("PRAGMA table_info(streams)")}
+    for name, kind in _OPTIONAL_COLUMNS.items():
+        if name not in present:
+            db.execute(f"ALTER TABLE streams ADD COLUMN {name} {kind}")
 
 
 def check_journal(state_dir: Path) -> None:
@@ -227,10 +241,14 @@ _SMALL_STEPS = (32, 4)
 class Database:
     """Queries raise `Refused`. Once one has started, a cancel waits for it.
 
-    Reads have their own connection, so that they hold up no commit.
+    Reads have their own connection, so that they hold up no commit. `secret` is kept beside the
+    file, so that a copy of the file does not have it.
     """
 
-    def __init__(self, writer: sqlite3.Connection, reader: sqlite3.Connection, room: Room) -> None:
+    def __init__(
+        self, writer: sqlite3.Connection, reader: sqlite3.Connection, room: Room, secret: bytes
+    ) -> None:
+        self.secret = secret
         self.damage: str | None = None
         self.room = room
         self._writer, self._reader = writer, reader

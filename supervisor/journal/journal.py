@@ -21,7 +21,7 @@ from supervisor.journal.database import Database, open_database
 from supervisor.journal.usage import Tally
 from supervisor.journal.writer import Writer, in_time
 from supervisor.request import Request
-from supervisor.service.store import Record
+from supervisor.service.store import Idempotency, Record
 
 logger = logging.getLogger("supervisor.journal")
 
@@ -37,6 +37,7 @@ class Journal:
 
     def __init__(self, database: Database, config: JournalConfig) -> None:
         self.database = database
+        self.secret = database.secret
         self.writer = Writer(database, config)
         # Whether the WAL may hold erased content. The last daemon may have died before a scrub.
         self._needs_scrub = True
@@ -55,12 +56,12 @@ class Journal:
     def record_of(self, stream: StreamRecord) -> Record:
         return self.writer.record_of(stream)
 
-    async def accept(self, stream: StreamRecord, idempotency_key: str | None) -> None:
-        await self.writer.accept(stream, idempotency_key)
+    async def accept(self, stream: StreamRecord, idempotency: Idempotency | None) -> None:
+        await self.writer.accept(stream, idempotency)
 
-    async def id_for_key(self, owner: str, idempotency_key: str) -> str | None:
-        id = await self.database.read(queries.id_for_key, owner, idempotency_key)
-        return None if id is None or self.writer.is_retracted(id) else id
+    async def find_by_key(self, owner: str, idempotency_key: str) -> Record | None:
+        record = await self.database.read(queries.find_by_key, owner, idempotency_key)
+        return None if record is None or self.writer.is_retracted(record.id) else record
 
     async def find(self, prefix: str, owner: str | None) -> list[Record]:
         await self.writer.settle()

@@ -111,10 +111,10 @@ def find(db: Connection, prefix: str, owner: str | None) -> list[Record]:
     return [_from_row(row) for row in rows]
 
 
-def id_for_key(db: Connection, owner: str, key: str) -> str | None:
-    sql = "SELECT id FROM streams WHERE owner = ? AND idempotency_key = ?"
+def find_by_key(db: Connection, owner: str, key: str) -> Record | None:
+    sql = "SELECT * FROM streams WHERE owner = ? AND idempotency_key = ?"
     row = db.execute(sql, (owner, key)).fetchone()
-    return row["id"] if row else None
+    return _from_row(row) if row else None
 
 
 def page(
@@ -135,7 +135,7 @@ def delete(db: Connection, step: int, id: str) -> bool:
     if is_done := _delete_content(db, step, [id]):
         db.execute(
             f"UPDATE streams SET {_ERASED}, state = 'deleted', label = NULL,"
-            " idempotency_key = NULL, summary = NULL WHERE id = ?",
+            " idempotency_key = NULL, fingerprint = NULL, summary = NULL WHERE id = ?",
             (id,),
         )
     return is_done

@@ -18,7 +18,7 @@ from supervisor.errors import Refused, SupervisorError
 from supervisor.journal import queries
 from supervisor.journal.content import Row, Tail, room_for
 from supervisor.journal.database import Database
-from supervisor.service.store import Record
+from supervisor.service.store import Idempotency, Record
 from supervisor.wire.failures import Failure
 
 logger = logging.getLogger("supervisor.journal")
@@ -92,16 +92,18 @@ class Writer:
         supervisor.record_with(self)
         supervisor.subscribe(self._ended)
 
-    def record_of(self, stream: StreamRecord, idempotency_key: str | None = None) -> Record:
-        store, kept = self.config.store, stream.store
+    def record_of(self, stream: StreamRecord) -> Record:
+        store, kept, key, fingerprint = self.config.store, stream.store, None, None
         if entry := self._entries.get(stream.id):
-            kept, idempotency_key = entry.record.kept, entry.record.idempotency_key
+            known = entry.record
+            kept, key, fingerprint = known.kept, known.idempotency_key, known.fingerprint
         elif store == "none" or kept is None:
             kept = store == "all" or (store == "detached" and stream.detached)
         return Record(
             id=stream.id,
             owner=stream.owner,
-            idempotency_key=idempotency_key,
+            idempotency_key=key,
+            fingerprint=fingerprint,
             label=stream.label,
             detached=stream.detached,
             created=stream.created,
@@ -128,11 +130,16 @@ class Writer:
             if not await in_time(self.flusher.settle):
                 self._note_failure(_TOO_SLOW)
 
-    async def accept(self, stream: StreamRecord, idempotency_key: str | None) -> None:
+    async def accept(self, stream: StreamRecord, idempotency: Idempotency | None) -> None:
         """Commit a detached request, or raise `Refused`."""
         if self.problem is not None:
             raise Refused("storage", self.problem)
-        self._write(self._enter(stream, idempotency_key).record)
+        entry = self._enter(stream)
+        if idempotency is not None:
+            entry.record = attrs.evolve(
+                entry.record, idempotency_key=idempotency.key, fingerprint=idempotency.fingerprint
+            )
+        self._write(entry.record)
         try:
             # Were this cut short, the row might be committed for a stream that never ran.
             with trio.CancelScope(shield=True):
@@ -202,9 +209,9 @@ class Writer:
                 if self._unmeasured > self._backlog_limit / 10:
                     self._trim_backlog()
 
-    def _enter(self, stream: StreamRecord, idempotency_key: str | None = None) -> _Entry:
+    def _enter(self, stream: StreamRecord) -> _Entry:
         if stream.id not in self._entries:
-            record = attrs.evolve(self.record_of(stream, idempotency_key), state="queued")
+            record = attrs.evolve(self.record_of(stream), state="queued")
             self._entries[stream.id] = _Entry(record)
             if record.kept:
                 row = stream.id, 0, stream.request, None
@@ -338,4 +345,7 @@ def _memory_for(record: Record) -> int:
 
 
 def _text_length(record: Record) -> int:
-    return len(record.label or "") + len(record.model or "") + 2 * len(record.idempotency_key or "")
+    key = record.idempotency_key  # Its index has it too.
+    return sum(
+        len(text or "") for text in (record.label, record.model, key, key, record.fingerprint)
+    )

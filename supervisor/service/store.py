@@ -9,6 +9,14 @@ from supervisor.core.records import StreamRecord
 from supervisor.request import Request
 
 
+@attrs.frozen
+class Idempotency:
+    """A caller's key, and the fingerprint of the request that came with it."""
+
+    key: str
+    fingerprint: str
+
+
 @attrs.frozen(kw_only=True)
 class Record:
     """Times are Unix times. `kept` says whether the store has the request and the chunks."""
@@ -16,6 +24,7 @@ class Record:
     id: str
     owner: str | None
     idempotency_key: str | None = None
+    fingerprint: str | None = None
     label: str | None
     detached: bool
     created: float
@@ -39,15 +48,19 @@ class Store(Protocol):
     def problem(self) -> str | None:
         """Why it cannot be written, while that is so."""
 
+    @property
+    def secret(self) -> bytes:
+        """Random, the same after a restart, and not to be found among the records."""
+
     def check(self, request: Request) -> None:
         """Refuse a request that asks for what this store does not do."""
 
     def record_of(self, stream: StreamRecord) -> Record: ...
 
-    async def accept(self, stream: StreamRecord, idempotency_key: str | None) -> None:
+    async def accept(self, stream: StreamRecord, idempotency: Idempotency | None) -> None:
         """Commit a detached stream, which has not started yet."""
 
-    async def id_for_key(self, owner: str, idempotency_key: str) -> str | None: ...
+    async def find_by_key(self, owner: str, idempotency_key: str) -> Record | None: ...
 
     async def find(self, prefix: str, owner: str | None) -> list[Record]:
         """At most two of the streams whose ids start with `prefix`."""

@@ -1,6 +1,7 @@
 """Streams by id, live or past."""
 
 import contextlib
+import hmac
 import re
 import time
 import weakref
@@ -19,7 +20,7 @@ from supervisor.errors import BadRequest, Refused
 from supervisor.request import Request
 from supervisor.result import Result, condensed, is_hole
 from supervisor.service.clients import ClientBuffers
-from supervisor.service.store import Record, Store
+from supervisor.service.store import Idempotency, Record, Store
 
 _ID_LENGTH = 16
 _MAX_KEY = 256
@@ -78,15 +79,21 @@ class StreamService:
         """Commit and start a stream, and return its id: the first one's, if `key` was used."""
         self.store.check(request)
         await self.clients.let_stalls_show()
+        idempotency = None if key is None else self._idempotency(request, owner, key)
         starting = self.supervisor.start_detached(request, owner)
         del request
-        if key is None:
+        if idempotency is None:
             return await self._commit(starting, None)
-        if not 0 < len(key) <= _MAX_KEY:
-            raise BadRequest(f"idempotency_key: must have 1 to {_MAX_KEY} characters")
-        async with self._key_locks.setdefault((owner, key), trio.Lock()):
-            known = await self.store.id_for_key(owner, key)
-            return known or await self._commit(starting, key)
+        async with self._key_locks.setdefault((owner, idempotency.key), trio.Lock()):
+            if (first := await self.store.find_by_key(owner, idempotency.key)) is None:
+                return await self._commit(starting, idempotency)
+        # A record that 0.1.0 wrote has no fingerprint.
+        if first.fingerprint not in (None, idempotency.fingerprint):
+            raise Refused(
+                "conflict",
+                f"that idempotency key started the stream {first.id}, with a different request",
+            )
+        return first.id
 
     async def find(self, prefix: str, viewer: str | None) -> Record:
         """The one stream whose id is, or starts with, `prefix`. If it has no `end`, and is not
@@ -169,11 +176,21 @@ class StreamService:
             return None
         return self.store.record_of(stream) if viewer in (None, stream.owner) else None
 
+    def _idempotency(self, request: Request, owner: str, key: str) -> Idempotency:
+        if not 0 < len(key) <= _MAX_KEY:
+            raise BadRequest(f"idempotency_key: must have 1 to {_MAX_KEY} characters")
+        # With a plain hash, a record would confirm a guess at its prompt. With the owner and the
+        # key in it, equal prompts do not show either.
+        said = msgspec.json.encode([owner, key, request.to_json()], order="sorted")
+        return Idempotency(key, hmac.digest(self.store.secret, said, "sha256")[:16].hex())
+
     async def _commit(
-        self, starting: contextlib.AbstractAsyncContextManager[StreamRecord], key: str | None
+        self,
+        starting: contextlib.AbstractAsyncContextManager[StreamRecord],
+        idempotency: Idempotency | None,
     ) -> str:
         async with starting as stream:
-            await self.store.accept(stream, key)
+            await self.store.accept(stream, idempotency)
         return stream.id
 
     async def _read_back(self, id: str, end: End) -> tuple[Result | None, End]:

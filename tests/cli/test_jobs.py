@@ -24,7 +24,10 @@ async def test_the_life_of_a_job(serve):
     busy = http_error(503, headers={"x-request-id": "req_1"})
     await serve([busy], ["Wrong", cut()], [usage(7, 3), "Right"], extra=SPARE)
     id = await submit("Why?", "--label", LABEL, "--idempotency-key", "k", "--fallback", "spare")
-    assert await submit("Why?", "--idempotency-key", "k") == id
+    again = ["--fallback", "spare", "--label", LABEL, "--idempotency-key", "k"]
+    assert await submit("Why?", *again) == id
+    other = await streamsup("submit", "How?", *again)
+    assert (other.status, other.out, id in other.err) == (2, "", True)
 
     assert (await streamsup("wait", id[:6])).out == f"{id} completed\n"
     ran = await streamsup("follow", id[:6])

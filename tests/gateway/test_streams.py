@@ -71,6 +71,16 @@ async def test_starting_is_checked_and_can_be_repeated_safely(door):
     assert (await start({"x-streamsup-think": "5"}, prompt="Hello")).status_code == 400
     first, second = [await start({"idempotency-key": "k"}, prompt="Hello") for _ in range(2)]
     assert first.json() == second.json()
+    other = await start({"idempotency-key": "k"}, prompt="Goodbye")
+    assert (other.status_code, other.json()["error"]["code"]) == (409, "conflict")
+
+
+async def test_the_url_leads_back_through_a_proxy_that_strips_a_prefix(door):
+    await door.open(["Hi."], http='path_prefix = "/llm/"')
+    url = (await door.detach())["events_url"]
+    assert url.startswith("/llm/v1/")
+    reply = await door.request("GET", url.removeprefix("/llm"), headers={})
+    assert events(reply.text)[0]["text"] == "Hi."
 
 
 async def test_after_a_crash_the_url_works_and_every_reader_gets_the_end(door):

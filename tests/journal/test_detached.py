@@ -32,6 +32,43 @@ async def test_a_key_starts_one_stream_however_it_is_repeated(daemon, mock):
     assert (await daemon.ask(**fields | {"idempotency_key": "k" * 257}))["code"] == "bad_request"
 
 
+async def test_a_key_with_another_request_is_refused_even_once_the_content_is_gone(daemon, mock):
+    async def submit(key, prompt="say a", **fields):
+        fields = {"prompt": prompt, "store": key != "unkept", "metadata": {"x": 1, "y": 2}} | fields
+        return await daemon.ask(op="submit", detach=True, idempotency_key=key, **fields)
+
+    async def check():
+        for key, id in ids.items():
+            assert (await submit(key, metadata={"y": 2, "x": 1}))["id"] == id
+            for other in await submit(key, "say b"), await submit(key, params={"seed": 1}):
+                assert (other["code"], id in other["message"]) == ("conflict", True)
+
+    async def records():
+        return [await daemon.ask(op="show", id=id) for id in ids.values()]
+
+    async def all_erased():
+        return not any(record["kept"] for record in await records())
+
+    await daemon.start(mock.url)
+    ids = {key: (await submit(key))["id"] for key in ("kept", "unkept")}
+    await check()
+    for id in ids.values():
+        await daemon.read(op="attach", id=id)
+    await daemon.stop()
+    await daemon.start(mock.url, "[journal]\nretain_bytes = 1")
+    await eventually(all_erased)
+    await check()
+    assert prompts(mock) == ["say a", "say a"]
+
+    # The journal alone neither shows that two prompts are equal, nor confirms the right guess.
+    assert len({record["fingerprint"] for record in await records()}) == 2
+    await daemon.stop()
+    assert (daemon.state_dir / "requests.key").stat().st_mode & 0o777 == 0o600
+    (daemon.state_dir / "requests.key").unlink()
+    await daemon.start()
+    assert (await submit("kept"))["code"] == "conflict"
+
+
 async def test_followers_see_each_chunk_once_wherever_they_join(daemon, mock):
     count, chance = 300, random.Random(1)
     await daemon.start(mock.url)

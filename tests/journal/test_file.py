@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import sqlite3
@@ -47,6 +48,20 @@ async def test_what_a_release_stored_reads_back_whole(daemon, mock):
     assert (text_of(running), running[-1]["reason"]) == ("partial", "interrupted")
     assert text_of(await daemon.read(op="attach", id=expected["queued"])) == "later"
     assert prompts(mock) == ["say later"]
+
+
+async def test_keys_work_in_a_journal_without_fingerprints(daemon, mock):
+    path = restore(daemon)
+    execute(path, f"UPDATE streams SET idempotency_key = id, owner = 'uid:{os.getuid()}'")
+    old, *_ = json.loads((FIXTURES / "1.json").read_text())["ended"]
+    submit = {"op": "submit", "prompt": "say a", "detach": True}
+    for _ in range(2):
+        await daemon.start(mock.url, '[journal]\nretain_records = "off"')
+        # There is nothing to compare its request with.
+        assert (await daemon.ask(**submit, idempotency_key=old))["id"] == old
+        assert (await daemon.ask(**submit, idempotency_key="new"))["type"] == "accepted"
+        assert (await daemon.ask(**submit, idempotency_key="new", label="b"))["code"] == "conflict"
+        await daemon.stop()
 
 
 def includes(new, old):

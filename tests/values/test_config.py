@@ -78,6 +78,7 @@ def test_paths_are_relative_to_the_file(load, tmp_path):
         ('[sinks.s]\ntype = "command"\nargv = "cat -n"', "sinks.s.argv: expected a list"),
         ('[journal]\nstore = "everything"', "choose from all, detached, none"),
         ("[http]", "http: needs a token"),
+        ('[http]\ntoken_env = "T"\npath_prefix = "//host"', "http.path_prefix: expected a path"),
         ("model = ", "line 3"),
     ],
 )

@@ -91,7 +91,7 @@ _PAST_EVERYTHING = 2**62
     ),
 )
 @options.prompt
-@click.option("--idempotency-key", metavar="KEY", help="A repeat gives the first id, and no more.")
+@click.option("--idempotency-key", metavar="KEY", help="An exact repeat gives the first id.")
 @click.option(
     "--max-outage", metavar="TIME", help="Wait out an outage this long. [retry.max_outage]"
 )
