@@ -124,6 +124,11 @@ class UpstreamLimiter:
             while self.starts[0] <= now - 60:
                 self.starts.popleft()
 
+    def forget_start(self) -> None:
+        self.hedges -= 1 / _REQUESTS_PER_HEDGE
+        if self.starts:
+            self.starts.pop()
+
     def health(self, url: str, scope: Hashable) -> Replica:
         own, shared = self.own_health.get(scope), self.replicas[url]
         return shared if own is None or shared.state == "down" else own[url]
@@ -211,8 +216,8 @@ class Scheduler:
             place.is_seated = False
             seat.replica.active -= 1
             seat.health.probes -= seat.is_probe
-            if unused and (starts := self.limiters[seat.upstream].starts):
-                starts.pop()
+            if unused:
+                self.limiters[seat.upstream].forget_start()
         if place.has_slot and not keep_slot:
             place.has_slot = False
             self._memory.running -= 1
