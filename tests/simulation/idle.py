@@ -71,8 +71,10 @@ class Moment:
     def __init__(self, play, now, statistics, running):
         self.now, self._statistics = now, statistics
         self._config = config_at(play, now)
-        # A place that only a slow reader holds is to be given up when it is wanted.
-        self._running = [visit for visit in running if visit.all_sent > now - INSTANT]
+        # A place that only a slow reader holds is to be given up when it is wanted, unless memory
+        # is so short that streams take turns to grow.
+        is_short = statistics.memory_bytes > self._config.limits.memory_bytes / 2
+        self._running = [visit for visit in running if is_short or visit.all_sent > now - INSTANT]
         self._visits = play.servers.visits
         self._pasts = {}
 
