@@ -265,13 +265,43 @@ class HttpConfig:
     path_prefix: str = attrs.field(default="", converter=_path_prefix)
 
     def __attrs_post_init__(self) -> None:
-        if sum(s is not None for s in (self.token_env, self.token_file, self.credential)) != 1:
-            raise Invalid("needs a token: set one of token_env, token_file or credential")
+        if self.token_sources > 1:
+            raise Invalid("give the token one way only: token_env, token_file or credential")
+
+    @property
+    def token_sources(self) -> int:
+        return sum(s is not None for s in (self.token_env, self.token_file, self.credential))
+
+
+KEY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
+KEY_NAME_RULE = "up to 64 letters, digits and _.@-, starting with a letter or a digit"
+
+
+def _sha256(value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", expect(value, str)):
+        raise Invalid("expected the 64 hexadecimal digits that `streamsup key` prints, not a token")
+    return value and value.lower()
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class KeyConfig:
+    """One person's or program's way in at the HTTP door."""
+
+    sha256: str | None = attrs.field(default=None, converter=_sha256, repr=False)
+    token_env: str | None = attrs.field(default=None, repr=False)
+    token_file: Path | None = attrs.field(default=None, converter=_path)
+    credential: str | None = None
+    admin: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        sources = (self.sha256, self.token_env, self.token_file, self.credential)
+        if sum(source is not None for source in sources) != 1:
+            raise Invalid("needs a token: set one of sha256, token_env, token_file or credential")
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class Config:
-    """Everything a supervisor needs. `daemon`, `journal` and `http` are the daemon's."""
+    """Everything a supervisor needs. `daemon`, `journal`, `http` and `keys` are the daemon's."""
 
     upstreams: dict[str, Upstream]
     default: str | None = None
@@ -282,6 +312,7 @@ class Config:
     journal: JournalConfig = JournalConfig()
     sinks: dict[str, SinkConfig] = attrs.field(factory=dict)
     http: HttpConfig | None = None
+    keys: dict[str, KeyConfig] = attrs.field(factory=dict)
 
     def __attrs_post_init__(self) -> None:
         if not self.upstreams:
@@ -294,8 +325,21 @@ class Config:
             if target is not None and target not in self.upstreams:
                 raise ConfigError(f"{key}: {unknown('upstream', target, self.upstreams)}")
         self._refuse_unreachable_names()
+        self._check_keys()
         if self.default is None and len(self.upstreams) > 1:
             raise ConfigError('with several upstreams, name one first: default = "NAME"')
+
+    def _check_keys(self) -> None:
+        if self.keys and self.http is None:
+            raise ConfigError("keys: they open the HTTP door, so add an [http] table")
+        if self.http and not (self.keys or self.http.token_sources):
+            raise ConfigError(
+                "http: needs a token: set one of token_env, token_file or credential,"
+                " or add a key with `streamsup key NAME`"
+            )
+        for name in self.keys:
+            if not KEY_NAME.fullmatch(name):
+                raise ConfigError(f"keys: a name has {KEY_NAME_RULE}")
 
     def _refuse_unreachable_names(self) -> None:
         taken = {name: [name, f"{name}/*"] for name in self.upstreams}
@@ -333,6 +377,7 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
         upstreams={name: anchored(upstream) for name, upstream in config.upstreams.items()},
         daemon=anchored(config.daemon),
         http=config.http and anchored(config.http),
+        keys={name: anchored(key) for name, key in config.keys.items()},
     )
 
 
@@ -367,5 +412,6 @@ def read_secret(
     else:
         return None
     if not secret.strip():
-        raise ConfigError(f"{owner}: no {'token' if owner == 'http' else 'key'}: {missing}")
+        what = "key" if owner.startswith("upstreams.") else "token"
+        raise ConfigError(f"{owner}: no {what}: {missing}")
     return secret.strip()

@@ -1,7 +1,6 @@
 """The HTTP door and its metrics, put together. Import this only for a config that has `[http]`."""
 
 import math
-import secrets
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +20,7 @@ from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.app import Gateway
 from supervisor.gateway.server import HttpServer
 from supervisor.locations import lasting_key
+from supervisor.service.callers import Caller
 from supervisor.service.streams import StreamService
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
@@ -169,7 +169,7 @@ class Door:
         self._listener = listener
         self._gateway = Gateway(
             service,
-            Access(token=secrets.token_hex()),
+            Access(),
             StreamSecrets(lasting_key(state_dir / "http.key")),
             Metrics(service.supervisor).render,
         )
@@ -180,8 +180,8 @@ class Door:
         host, port = self._listener.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-    def admit(self, http: HttpConfig, token: str) -> None:
-        self._gateway.access = Access(token=token, origins=frozenset(http.cors_origins))
+    def admit(self, http: HttpConfig, callers: dict[str, Caller]) -> None:
+        self._gateway.access = Access(callers=callers, origins=frozenset(http.cors_origins))
 
     async def serve(self) -> None:
         await self._server.serve(self._listener)

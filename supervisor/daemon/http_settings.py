@@ -1,4 +1,4 @@
-"""The `[http]` section, checked and resolved. This imports nothing of the optional extra."""
+"""`[http]` and `[keys]`, checked and resolved. This imports nothing of the optional extra."""
 
 import importlib.util
 import os
@@ -6,14 +6,18 @@ import re
 import socket
 from urllib.parse import urlsplit
 
-from supervisor.config import HttpConfig, read_secret
+from supervisor.config import Config, HttpConfig, KeyConfig, read_secret
 from supervisor.errors import ConfigError, SupervisorError
+from supervisor.service.callers import Caller, hash_of, owner_of
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\sA-Z]+")
 
 
-def check_http(http: HttpConfig) -> str:
-    """Return the token, or raise `ConfigError` if the door could not open. Binds nothing."""
+def check_http(config: Config) -> dict[str, Caller]:
+    """Who may come in, by the hash of their token. Raises `ConfigError` if the door could not
+    open. Binds nothing."""
+    if (http := config.http) is None:
+        return {}
     if not importlib.util.find_spec("prometheus_client"):
         raise ConfigError("[http] needs an extra: pip install 'stream-supervisor[http]'")
     _address(http)
@@ -22,13 +26,22 @@ def check_http(http: HttpConfig) -> str:
             "http.cors_origins: expected origins such as https://app.example.com, "
             "in lower case and with no path or wildcard"
         )
+    callers = {_read_hash("http", http): Caller("http", True)} if http.token_sources else {}
+    for name, key in config.keys.items():
+        if (hashed := key.sha256 or _read_hash(f"keys.{name}", key)) in callers:
+            raise ConfigError(f"keys.{name}: its token is also that of {callers[hashed].owner}")
+        callers[hashed] = Caller(owner_of(name), key.admin)
+    return callers
+
+
+def _read_hash(section: str, source: HttpConfig | KeyConfig) -> str:
     token = read_secret(
-        "http", env=http.token_env, file=http.token_file, credential=http.credential
+        section, env=source.token_env, file=source.token_file, credential=source.credential
     )
     assert token is not None
     if not (token.isascii() and token.isprintable()):
-        raise ConfigError("http: the token must be one line of ASCII, to fit in a header")
-    return token
+        raise ConfigError(f"{section}: the token must be one line of ASCII, to fit in a header")
+    return hash_of(token)
 
 
 def listen_on(http: HttpConfig) -> socket.socket:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import attrs
 import trio
 
-from supervisor.config import Config, load_config
+from supervisor.config import Config, HttpConfig, load_config
 from supervisor.control.server import ControlServer
 from supervisor.core.background import open_background
 from supervisor.core.supervisor import Supervisor
@@ -91,11 +91,12 @@ class Daemon:
 
     async def apply(self, config: Config) -> None:
         """Put all of `config` in force, or raise `ConfigError` and put none."""
-        token = await trio.to_thread.run_sync(check_http, config.http) if config.http else None
+        callers = await trio.to_thread.run_sync(check_http, config)
         await self._supervisor.reconfigure(config)
         self._journal.configure(config.journal)
-        if self.http and config.http and token:
-            self.http.admit(config.http, token)
+        if self.http:
+            # Without its table, the door listens until a restart, and lets nobody in.
+            self.http.admit(config.http or HttpConfig(), callers)
 
     async def reload(self) -> list[str]:
         """Read the config again, and name the changed settings that need a restart."""

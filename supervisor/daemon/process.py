@@ -60,7 +60,7 @@ def _http_listener(
         if given is not None:
             logger.warning("systemd passed a TCP socket, but the config has no [http] to serve it")
         return None
-    check_http(config.http)
+    check_http(config)
     return given or stack.enter_context(listen_on(config.http))
 
 

@@ -1,23 +1,28 @@
-"""Who may come in: the token, the origins, and the secret of each stream."""
+"""Who may come in: the tokens, the origins, and the secret of each stream."""
 
 import hmac
+from collections.abc import Mapping
 
 import attrs
 
 from supervisor.gateway.exchange import Exchange
-
-# Everybody who holds the token is this one owner, and sees no other owner's streams.
-OWNER = "http"
+from supervisor.service.callers import Caller, hash_of
 
 
 @attrs.frozen(kw_only=True)
 class Access:
-    token: str = attrs.field(repr=False)
+    """`callers` are known by the hash of their token, so a look-up's time gives none away."""
+
+    callers: Mapping[str, Caller] = attrs.field(factory=dict, repr=False)
     origins: frozenset[str] = frozenset()
 
-    def has_token(self, exchange: Exchange) -> bool:
+    def identify(self, exchange: Exchange) -> Caller | None:
         scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and _same(token.strip(), self.token)
+        # Anthropic's clients can send both, one of them with a placeholder.
+        for given in (token * (scheme.lower() == "bearer"), exchange.headers.get("x-api-key", "")):
+            if (given := given.strip()) and (caller := self.callers.get(hash_of(given))):
+                return caller
+        return None
 
     def cors_headers(self, exchange: Exchange) -> dict[str, str]:
         """Nothing, unless the request comes from a listed origin."""
@@ -47,8 +52,4 @@ class StreamSecrets:
         return hmac.digest(self._key, id.encode(), "sha256")[:16].hex()
 
     def opens(self, id: str, secret: str) -> bool:
-        return _same(secret, self.of(id))
-
-
-def _same(given: str, expected: str) -> bool:
-    return hmac.compare_digest(given.encode(), expected.encode(errors="replace"))
+        return hmac.compare_digest(secret.encode(), self.of(id).encode())

@@ -14,9 +14,13 @@ from supervisor.gateway.chat import Chat
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
 from supervisor.gateway.streams import Streams
+from supervisor.service.callers import Caller
 from supervisor.service.streams import StreamService
 
 logger = logging.getLogger("supervisor.gateway")
+
+# A secret opens the one stream that the route names, whoever owns it.
+_HOLDER_OF_SECRET = Caller("", is_admin=True)
 
 
 @attrs.frozen
@@ -26,7 +30,7 @@ class _Route:
     method: str
     path: str
     endpoint: Callable[..., Awaitable[None]]
-    needs: Literal["token", "token or secret", "nothing"] = "token"
+    needs: Literal["admin", "token", "token or secret", "nothing"] = "token"
 
 
 class Gateway:
@@ -51,7 +55,7 @@ class Gateway:
             _Route("POST", "/v1/streams", streams.start),
             _Route("GET", "/v1/streams/(?P<id>[^/]+)/events", streams.follow, "token or secret"),
             _Route("DELETE", "/v1/streams/(?P<id>[^/]+)", streams.cancel),
-            _Route("GET", "/metrics", self._metrics),
+            _Route("GET", "/metrics", self._metrics, "admin"),
             _Route("GET", "/healthz", self._health, "nothing"),
             _Route("HEAD", "/healthz", self._health, "nothing"),
         ]
@@ -91,11 +95,14 @@ class Gateway:
             if route.method != exchange.method:
                 allowed.append(route.method)
                 continue
-            if route.needs == "token" or (
-                route.needs == "token or secret"
-                and not self._secrets.opens(arguments["id"], exchange.parameter("secret"))
+            if route.needs == "token or secret" and self._secrets.opens(
+                arguments["id"], exchange.parameter("secret")
             ):
+                exchange.caller = _HOLDER_OF_SECRET
+            elif route.needs != "nothing":
                 self._require_token(exchange)
+            if route.needs == "admin" and not exchange.caller.is_admin:
+                raise Refused("forbidden", "this endpoint needs a key with admin = true")
             return functools.partial(route.endpoint, **arguments)
 
         self._require_token(exchange)
@@ -105,11 +112,12 @@ class Gateway:
         raise Refused("method_not_allowed", f"this endpoint takes {methods}")
 
     def _require_token(self, exchange: Exchange) -> None:
-        if not self.access.has_token(exchange):
+        if (caller := self.access.identify(exchange)) is None:
             raise Refused(
                 "invalid_token",
-                "send the token of [http] as Authorization: Bearer, or a stream's whole events URL",
+                "send a key's token as Authorization: Bearer, or a stream's whole events URL",
             )
+        exchange.caller = caller
 
     async def _metrics(self, exchange: Exchange) -> None:
         await exchange.reply(

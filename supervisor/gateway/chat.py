@@ -10,7 +10,6 @@ import msgspec
 
 from supervisor.chunks import Chunk, End, Reasoning, Refusal, Retry, Text, Usage, replace
 from supervisor.core.log import Cursor
-from supervisor.gateway.access import OWNER
 from supervisor.gateway.chat_request import read_chat
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
@@ -30,7 +29,7 @@ class Chat:
     async def complete(self, exchange: Exchange) -> None:
         body = await exchange.read_json()
         chat = read_chat(body, exchange.headers, self._supervisor.config)
-        starting = self._service.start(chat.request, OWNER, _OVERHEAD)
+        starting = self._service.start(chat.request, exchange.caller.owner, _OVERHEAD)
         model, is_streamed, include_usage = chat.model, chat.stream, chat.include_usage
         # Parsed, a request takes many times the memory that is counted for it.
         body.clear()

@@ -16,6 +16,7 @@ from supervisor.core.log import Cursor
 from supervisor.errors import Refused
 from supervisor.gateway.parser import HttpRequest, RequestParser
 from supervisor.request import parse_object
+from supervisor.service.callers import Caller
 from supervisor.service.clients import SMALL, ClientBuffers
 from supervisor.service.sockets import ClientSocket, Render
 from supervisor.service.streams import Replay
@@ -37,6 +38,9 @@ class Exchange:
 
     Methods raise `OSError` if the client has gone, or has to give way.
     """
+
+    # Set before an endpoint is called, unless its route needs nothing.
+    caller: Caller
 
     def __init__(
         self,

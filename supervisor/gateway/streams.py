@@ -7,7 +7,7 @@ import trio
 
 from supervisor.chunks import Chunk, End
 from supervisor.errors import BadRequest, Refused
-from supervisor.gateway.access import OWNER, StreamSecrets
+from supervisor.gateway.access import StreamSecrets
 from supervisor.gateway.chat_request import HEADER_PREFIX
 from supervisor.gateway.exchange import Exchange
 from supervisor.request import Request
@@ -27,7 +27,7 @@ class Streams:
         if any(name.startswith(HEADER_PREFIX) for name in exchange.headers):
             raise BadRequest("X-Streamsup headers are for chat completions; use the body's fields")
         request, key = Request.from_json(body), exchange.headers.get("idempotency-key")
-        detaching = self._service.detach(request, OWNER, key)
+        detaching = self._service.detach(request, exchange.caller.owner, key)
         # Parsed, a request takes many times the memory that is counted for it.
         body.clear()
         del request
@@ -44,7 +44,7 @@ class Streams:
         last = exchange.headers.get("last-event-id") or "0"
         if not (after := re.fullmatch(r"([0-9]{1,18})(-end)?", last)):
             raise BadRequest("Last-Event-ID: expected the id of an event")
-        stream = await self._find(id)
+        stream = await self._find(exchange, id)
         if stream.end is not None and last == _event_id(stream.end):
             await exchange.reply_empty()
             return
@@ -57,14 +57,14 @@ class Streams:
             await exchange.write(b"retry: 1000\n: %b\n\n" % error.code.encode())
 
     async def cancel(self, exchange: Exchange, id: str) -> None:
-        await self._service.cancel(await self._find(id))
+        await self._service.cancel(await self._find(exchange, id))
         await exchange.reply_empty()
 
-    async def _find(self, id: str) -> Record:
+    async def _find(self, exchange: Exchange, id: str) -> Record:
         # The service would take a prefix too.
         if not re.fullmatch(r"[0-9a-f]{16}", id):
             raise Refused("not_found", "a stream's id has 16 hexadecimal digits")
-        return await self._service.find(id, OWNER)
+        return await self._service.find(id, exchange.caller.viewer)
 
 
 def _event(chunk: Chunk) -> bytes:

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from supervisor.config import HttpConfig
+from supervisor.config import Config, HttpConfig, Upstream
 from supervisor.daemon.http_settings import check_http
 from supervisor.errors import ConfigError
 from supervisor.testing import repeat, stall
@@ -41,9 +41,14 @@ async def refusal_to_start(daemon, status=2, **options):
 def test_the_section_is_checked_without_binding(monkeypatch, fields, named):
     monkeypatch.setenv("DOOR_TOKEN", "t")
     monkeypatch.setenv("DOOR_TWO_LINES", "a\nb")
-    assert check_http(HttpConfig(listen="[::1]:1", token_env="DOOR_TOKEN")) == "t"
+
+    def check(**fields):
+        http = HttpConfig(**{"token_env": "DOOR_TOKEN", **fields})
+        return check_http(Config(upstreams={"a": Upstream(url="http://a")}, http=http))
+
+    assert [caller.owner for caller in check(listen="[::1]:1").values()] == ["http"]
     with pytest.raises(ConfigError, match=named):
-        check_http(HttpConfig(**{"token_env": "DOOR_TOKEN", **fields}))
+        check(**fields)
 
 
 async def test_a_port_in_use_is_one_line(door):

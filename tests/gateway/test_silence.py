@@ -13,6 +13,7 @@ from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.app import Gateway
 from supervisor.gateway.server import HttpServer
 from supervisor.journal.journal import open_journal
+from supervisor.service.callers import Caller, hash_of
 from supervisor.service.streams import StreamService
 from supervisor.testing import MockUpstream, http_error, ping, repeat, say, wait
 from tests.gateway.door import TOKEN, chat_bytes, events, head
@@ -48,7 +49,8 @@ async def converse_with(journal, turn, *pieces, every=0):
             trio.open_nursery() as nursery,
         ):
             service = StreamService(sup, journal)
-            gateway = Gateway(service, Access(token=TOKEN), StreamSecrets(b""), bytes)
+            access = Access(callers={hash_of(TOKEN): Caller("http")})
+            gateway = Gateway(service, access, StreamSecrets(b""), bytes)
             nursery.start_soon(HttpServer(gateway.answer, service.clients).serve, listener)
             nursery.start_soon(speak, client)
             async for data in client:

@@ -44,7 +44,7 @@ async def test_a_reader_may_leave_and_only_delete_cancels(door):
     assert events((await follow(door, stream)).text)[-1]["status"] == "cancelled"
 
 
-async def test_a_secret_reads_one_stream_and_the_token_only_those_of_http(door):
+async def test_a_secret_reads_one_stream_and_the_token_everybodys(door):
     async def status(method, path, headers):
         return (await door.request(method, path, headers=headers)).status_code
 
@@ -58,8 +58,8 @@ async def test_a_secret_reads_one_stream_and_the_token_only_those_of_http(door):
     assert await status("GET", f"/v1/streams/{mine['id'][:8]}/events", AUTH) == 404
 
     theirs = (await door.daemon.ask(op="submit", prompt="Hello", detach=True))["id"]
-    assert await status("GET", f"/v1/streams/{theirs}/events", AUTH) == 404
-    assert await status("DELETE", f"/v1/streams/{theirs}", AUTH) == 404
+    assert await status("GET", f"/v1/streams/{theirs}/events", AUTH) == 200
+    assert await status("DELETE", f"/v1/streams/{theirs}", AUTH) == 204
 
 
 async def test_starting_is_checked_and_can_be_repeated_safely(door):

@@ -92,8 +92,7 @@ def _tests(config: Config, socket: Path | None) -> Iterator[Callable[[], object]
             yield partial(load_function, name, sink, state_dir)
         else:
             yield partial(_check_writable, f"sinks.{name}", state_dir / sink.path, directory=False)
-    if config.http is not None:
-        yield partial(check_http, config.http)
+    yield partial(check_http, config)
 
 
 def _check_socket(path: Path) -> None:
