@@ -71,6 +71,7 @@ _REQUEST: dict[str, Decorator] = {
     "upstream": click.option("-u", "--upstream", metavar="NAME", help="The upstream to call."),
     "model": click.option("-m", "--model", metavar="NAME", help="In place of the upstream's own."),
     "system": click.option("-s", "--system", help="A system prompt."),
+    "system_file": click.option("--system-file", type=FILE, help="A file that holds one."),
     "schema": click.option(
         "--schema",
         metavar="FILE|JSON",
@@ -161,5 +162,7 @@ def _complete_id(ctx: click.Context, _: click.Parameter, prefix: str) -> list[Co
     ]
 
 
-one_id = click.argument("id", shell_complete=_complete_id)
+# With none, these two mean the latest stream.
+one_id = click.argument("id", required=False, shell_complete=_complete_id)
+any_ids = click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=_complete_id)
 ids = click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=_complete_id)

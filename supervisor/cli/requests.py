@@ -6,6 +6,7 @@ The supervisor checks the values.
 import base64
 import json
 import os
+import re
 import select
 import stat
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ CLOCKS = {
 
 def request_fields(
     *,
+    system: str | None,
+    system_file: Path | None,
     schema: str | None,
     max_tokens: int | None,
     param: Sequence[str],
@@ -43,6 +46,7 @@ def request_fields(
     fields = _given(
         timeouts=_given(**{clock: plain.pop(clock) for clock in CLOCKS}) or None,
         params=dict(map(_param, param)) | _given(max_tokens=max_tokens) or None,
+        system=text_or_file("--system", system, system_file),
         schema=None if schema is None else _schema(schema),
         fallback=[] if no_fallback else list(fallback) or None,
         sinks=list(sink) or None,
@@ -69,6 +73,19 @@ def read_text(path: Path) -> str:
         return _read(path).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise not_utf8(path) from None
+
+
+def text_or_file(option: str, text: str | None, path: Path | None) -> str | None:
+    """The value of `option`, or of its `-file` twin, which is the same as `"$(cat FILE)"`."""
+    if path is None:
+        return text
+    if text is not None:
+        raise BadRequest(f"give {option} or {option}-file, not both")
+    if "\0" in (text := read_text(path)):
+        raise not_utf8(path)
+    if not text.strip():
+        raise BadRequest(f"{path} is empty")
+    return re.sub(r"\r\n?", "\n", text).rstrip("\n")
 
 
 def check_unicode(text: str, what: str) -> str:

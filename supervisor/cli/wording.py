@@ -23,6 +23,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def rounded(number: int) -> str:
+    """Such as `950`, `12.3k` or `4.0M`."""
+    if number < 10_000:
+        return f"{number:,}"
+    return f"{number / 1e3:.1f}k" if number < 999_950 else f"{number / 1e6:,.1f}M"
+
+
 @functools.cache
 def user_name(owner: str | None) -> str:
     if owner is None or not owner.startswith("uid:"):

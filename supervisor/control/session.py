@@ -161,6 +161,8 @@ class Session:
         return {"type": "list", "streams": records, "next": cursor}
 
     async def _show(self, fields: dict[str, Any]) -> Reply:
+        if fields.get("id") is None:
+            fields = fields | {"id": await self._service.latest(self._owner)}
         stream = await self._service.find(_arguments(fields, _Target).id, self._viewer)
         return {"type": "stream", **await self._service.describe(stream)}
 

@@ -73,6 +73,10 @@ class Journal:
     async def chunks_after(self, id: str, after: int, end: End) -> list[Chunk]:
         return await self.database.read(content.chunks_after, id, after, end)
 
+    async def latest(self, owner: str) -> Record | None:
+        await self.writer.settle()
+        return await self.database.read(queries.latest, owner)
+
     async def page(
         self, owner: str | None, before: int | None, limit: int
     ) -> tuple[list[Record], int | None]:

@@ -111,6 +111,17 @@ def find(db: Connection, prefix: str, owner: str | None) -> list[Record]:
     return [_from_row(row) for row in rows]
 
 
+def latest(db: Connection, owner: str) -> Record | None:
+    # `n` is only nearly the order of creation, but it says how far back to look.
+    row = db.execute(
+        "SELECT * FROM streams INDEXED BY by_created WHERE owner = :owner AND state != 'deleted'"
+        " AND created >= (SELECT created FROM streams WHERE owner = :owner AND state != 'deleted'"
+        " ORDER BY n DESC LIMIT 1) ORDER BY created DESC LIMIT 1",
+        {"owner": owner},
+    ).fetchone()
+    return _from_row(row) if row else None
+
+
 def find_by_key(db: Connection, owner: str, key: str) -> Record | None:
     sql = "SELECT * FROM streams WHERE owner = ? AND idempotency_key = ?"
     row = db.execute(sql, (owner, key)).fetchone()

@@ -65,6 +65,9 @@ class Store(Protocol):
     async def find(self, prefix: str, owner: str | None) -> list[Record]:
         """At most two of the streams whose ids start with `prefix`."""
 
+    async def latest(self, owner: str) -> Record | None:
+        """The stream of `owner` that was created last."""
+
     async def request(self, id: str) -> bytes | None: ...
 
     async def chunks_after(self, id: str, after: int, end: End) -> list[Chunk]:

@@ -114,6 +114,14 @@ class StreamService:
         id, record = found.popitem()
         return record if record and (record.end or id == prefix) else await self.find(id, viewer)
 
+    async def latest(self, owner: str) -> str:
+        """The id of the stream that `owner` started last."""
+        live = (self._live(id, owner) for id in reversed(list(self.supervisor.ids)))
+        found = [next(filter(None, live), None), await self.store.latest(owner)]
+        if not any(found):
+            raise Refused("not_found", "you have no streams; start one with `streamsup submit`")
+        return max(filter(None, found), key=lambda stream: stream.created).id
+
     @contextlib.contextmanager
     def follow(self, stream: Record, after: int = 0) -> Iterator[Cursor | Replay]:
         """The chunks past `after`. The `End` always comes, even if its `seq` is not past that."""

@@ -1,4 +1,4 @@
-"""A batch that is killed twice and meets an outage, at any size."""
+"""A batch that is killed twice, meets an outage and is exported, at any size."""
 
 import collections
 import signal
@@ -6,15 +6,18 @@ import signal
 import trio
 
 from supervisor.testing import MockUpstream, http_error, stall
-from tests.cli.running import prompt_of, read_lines, started
+from tests.cli.running import prompt_of, read_lines, started, streamsup
+from tests.cli.tables import read_table, write_table
 from tests.harness.daemon import PATIENCE
 
 PROBE = "Say OK."
 
 
 async def survive_kills_and_an_outage(daemon, via, *, rows, jobs, outage):
-    table, out = daemon.home / "in.csv", daemon.home / "out.jsonl"
-    table.write_text("id,text\n" + "".join(f"r{n},text {n}\n" for n in range(rows)))
+    suffix = {"daemon": "csv", "standalone": "xlsx"}[via]
+    table, out, export = (daemon.home / n for n in (f"in.{suffix}", "out.jsonl", f"out.{suffix}"))
+    cells = [[f"{n:06}", f"text {n}"] for n in range(rows)]
+    write_table(table, [["id", "text"], *cells])
     answered, refused = collections.Counter(), set()
     # The mock hangs past `kill_at`, so that a kill always finds requests in flight.
     kill_at, due = None, trio.Event()
@@ -61,7 +64,13 @@ async def survive_kills_and_an_outage(daemon, via, *, rows, jobs, outage):
     lines = read_lines(out)
     assert len(lines) == rows
     assert {line["id"]: line["text"] for line in lines} == {
-        f"r{n}": f"SAY TEXT {n}" for n in range(rows)
+        f"{n:06}": f"SAY TEXT {n}" for n in range(rows)
     }
     assert answered.total() - rows <= 2 * jobs
     assert len(refused - {PROBE}) <= jobs
+
+    ran = await streamsup(*batch, "--export", export, patience=PATIENCE + rows / 100)
+    assert ran.complains(0, f"{rows:,} completed")
+    assert read_table(export)[1:] == [
+        [id, text, f"SAY {text.upper()}", "completed", ""] for id, text in cells
+    ]

@@ -8,6 +8,7 @@ import pytest
 from supervisor.testing import MockUpstream, call_tool, finish, http_error, raw, refuse, stall
 from tests.cli.ordeal import PROBE, survive_kills_and_an_outage
 from tests.cli.running import OTHER, prompt_of, read_lines, started, streamsup
+from tests.cli.tables import read_table
 
 SMALL_DISK = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh"]
 
@@ -346,6 +347,10 @@ async def test_results_of_format_1_resume_whole(serve, home, via):
     batch = ["batch", home / "1.csv", "-o", out, "-t", "{text}!", "-j", 1, "-s", "Be brief."]
     batch += ["-p", "seed=1", "-p", 'options={"num_ctx": 4096}', "--max-tokens", 9]
     assert (await streamsup(*batch, "-p", "seed=2")).complains(2, "--param")
+    assert (await streamsup(*batch, "--export", home / "export.csv")).status == 0
+    *_, answers, statuses, _ = zip(*read_table(home / "export.csv")[1:], strict=True)
+    assert answers == ("ONE!", "TW", "", "", "FIVÉ!", "")
+    assert statuses == ("completed", "cut_short", "refused", "failed", "completed", "not_run")
 
     assert (await streamsup(*batch)).complains(3, "2 completed, 4 done before, 2 of those cut")
     assert out.read_bytes().splitlines()[:4] == [*old[:3], old[4]]

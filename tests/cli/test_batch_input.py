@@ -4,26 +4,10 @@ import json
 
 import pytest
 
-from supervisor.cli import main
-
 CLEAN = [{"id": "a", "prompt": 'Say one, "two"'}, {"id": "b", "prompt": "Say thrée\nfour"}]
 CSV = 'id,text\na,"one, ""two"""\nb,"thrée\nfour"\n'
 JSONL = '{"id": "a", "text": "one, \\"two\\""}\n{"id": "b", "text": "thrée\\nfour"}\n'
 ROWS = [json.loads(line) for line in JSONL.splitlines()]
-
-
-@pytest.fixture
-def rehearse(tmp_path, capfd):
-    def rehearse(name, content, *arguments, template="Say {text}"):
-        path, out = tmp_path / name, tmp_path / "out"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        command = ["batch", str(path), "-o", str(out), "--dry-run", "--json", *arguments]
-        status = main([*command, *(["-t", template] if template else [])], standalone_mode=False)
-        assert not out.exists()
-        report, err = capfd.readouterr()
-        return status, json.loads(report or "null"), err
-
-    return rehearse
 
 
 @pytest.mark.parametrize(
@@ -63,7 +47,7 @@ def test_gives_the_clean_files_result(rehearse, name, content):
         ("cut.jsonl", '{"text": "\\ud83d"}', "surrogate"),
         ("columns.csv", "text,Text\nx,y\n", "two columns named 'text'"),
         ("quote.csv", 'text\nfine\n"open\nswallowed\n', "line 3 has a stray quote"),
-        ("latin.csv", CSV.encode("cp1252"), "not UTF-8"),
+        ("latin.csv", CSV.encode("cp1252"), "not UTF-8 text; name what it is with --encoding"),
         ("wide.tsv", CSV.encode("utf-16"), "not UTF-8"),
         ("object.json", '{\n"text": "x"\n}', "one object on each line"),
         ("comma.json", '[\n{"text": "x"}\n{"text": "y"}\n]', "line 3 is not JSON"),
@@ -71,13 +55,39 @@ def test_gives_the_clean_files_result(rehearse, name, content):
         ("same.json", '[{"id": 1, "text": "x"}, {"id": 1}]', "item 1 and item 2"),
         ("none.json", "[]", "no rows"),
         ("empty.csv", "id,text\n", "no rows"),
-        ("sheet.xlsx", "PK", "save it as"),
+        ("sheet.xlsx", "PK", "save it again as .xlsx"),
+        ("sheet.ods", "PK", "save it as"),
     ],
 )
 def test_names_the_cause(rehearse, name, content, words):
     status, report, err = rehearse(name, content)
     assert (status, report, len(err.splitlines())) == (2, None, 1)
     assert words in err
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "UTF8", "mac-roman"])
+@pytest.mark.parametrize(("name", "content"), [("in.csv", CSV), ("in.jsonl", JSONL)])
+def test_a_named_encoding(rehearse, name, content, encoding):
+    assert rehearse(name, content.encode(encoding), "--encoding", encoding)[1]["first"] == CLEAN
+
+
+def test_a_template_from_a_file(rehearse, tmp_path):
+    file = tmp_path / "prompt.txt"
+    from_file = ["in.csv", CSV, "--template-file", str(file)]
+    file.write_bytes(b"\xef\xbb\xbfSay\r\n{text}\r\n")
+    assert rehearse(*from_file, template=None) == rehearse("in.csv", CSV, template="Say\n{text}")
+    assert "not both" in rehearse(*from_file)[2]
+    for content, words in [(b"\n", "is empty"), ("{text}".encode("utf-16-le"), "not UTF-8")]:
+        file.write_bytes(content)
+        assert words in rehearse(*from_file, template=None)[2]
+
+
+def test_an_invalid_schema_is_found(rehearse):
+    status, _, err = rehearse("in.csv", CSV, "--schema", '{"type": "text"}')
+    assert (status, "schema: " in err) == (2, True)
+    rows = '{"prompt": "a", "schema": {"type": 5}}\n{"prompt": "b", "schema": {"type": "object"}}'
+    status, report, err = rehearse("in.jsonl", rows, template=None)
+    assert (status, report["to_send"], "line 1 has a bad schema" in err) == (1, 1, True)
 
 
 def test_a_bad_row_gives_its_line(rehearse):

@@ -47,6 +47,16 @@ async def test_the_life_of_a_job(serve):
     assert (await streamsup("ps", "--json")).json == []
 
 
+async def test_no_id_means_the_latest_stream(serve):
+    await serve(lambda request: [stall() if prompt_of(request) == "Hang" else prompt_of(request)])
+    assert (await streamsup("wait")).complains(2, "you have no streams")
+    first, second = await submit("Hang"), await submit("Second")
+    assert (await streamsup("wait")).out == f"{second} completed\n"
+    assert (await streamsup("follow")).out == "Second"
+    assert (await streamsup("rm", second)).status == 0
+    assert (await streamsup("show", "--json")).json[0]["id"] == first
+
+
 async def test_a_finish_that_we_do_not_know_is_cut_short(serve):
     await serve([raw(OTHER)])
     id = await submit("hi")

@@ -56,7 +56,7 @@ async def test_ctrl_c_cancels_ask(via, daemon, ollama):
 
 
 @both_ways
-async def test_a_batch_of_50000_survives_two_kills_and_an_outage(via, daemon):
+async def test_a_batch_of_50000_survives_two_kills_and_an_outage_and_is_exported(via, daemon):
     with trio.fail_after(1200):
         await survive_kills_and_an_outage(daemon, via, rows=50_000, jobs=16, outage=10)
 

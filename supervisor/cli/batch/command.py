@@ -11,19 +11,21 @@ import msgspec
 import trio
 
 from supervisor.cli import exits, options, wording
+from supervisor.cli.batch.export import Export, check_target
 from supervisor.cli.batch.progress import BatchProgress
 from supervisor.cli.batch.results import Provenance, ResultsFile
 from supervisor.cli.batch.resume import ResumePlan, UpstreamSnapshot, own_route
 from supervisor.cli.batch.sender import Sender, merged
-from supervisor.cli.batch.source import FORMATS, InputFile, Row, Template
+from supervisor.cli.batch.source import FORMATS, InputFile, Row, Template, open_sheet, text_encoding
 from supervisor.cli.destination import Destination
 from supervisor.cli.outcomes import unsent
-from supervisor.cli.requests import Fields, check_unicode
+from supervisor.cli.requests import Fields, check_unicode, text_or_file
 from supervisor.cli.standalone import standalone_config
 from supervisor.cli.terminal import note, print_json, print_text
 from supervisor.config import Config
 from supervisor.control.client import connect
 from supervisor.core.background import open_background
+from supervisor.core.schema import SchemaChecker
 from supervisor.errors import BadRequest, SupervisorError
 from supervisor.opening import open_supervisor
 from supervisor.request import Request, digest, without_caps
@@ -108,14 +110,30 @@ _PREVIEWS = 3
 @click.command(
     epilog=options.examples(
         "streamsup batch reviews.csv -o out.jsonl --template 'Classify: {text}' --dry-run",
+        "streamsup batch reviews.xlsx -o out.jsonl --template-file prompt.txt",
+        "streamsup batch reviews.xlsx -o out.jsonl --template-file prompt.txt --export out.xlsx",
         "streamsup batch requests.jsonl -o out.jsonl -j 64",
     )
 )
 @click.argument("path", metavar="IN", type=options.FILE)
 @click.option("-o", "--output", type=options.FILE, required=True, help="The JSONL file to fill.")
 @click.option("-t", "--template", help="The prompt, with a {field} for each value of the row.")
+@click.option("--template-file", type=options.FILE, help="A file that holds the template.")
+@click.option(
+    "--export", type=options.FILE, help="Send nothing; write rows and answers to a .csv or .xlsx."
+)
 @click.option("--id-column", metavar="NAME", help="What names a row. [id, or else its number]")
-@click.option("--format", type=click.Choice(["jsonl", "csv", "tsv"]), help="[by the suffix of IN]")
+@click.option(
+    "--format", type=click.Choice(["jsonl", "csv", "tsv", "xlsx"]), help="[by the suffix of IN]"
+)
+@click.option("--sheet", metavar="NAME", help="The sheet of a workbook to read. [the first]")
+@click.option(
+    "--encoding",
+    type=text_encoding,
+    metavar="NAME",
+    default="utf-8",
+    help="That of IN, such as cp1252. [utf-8]",
+)
 @click.option(
     "-j", "--jobs", type=click.IntRange(min=1), metavar="N", default=16, help="Rows at once. [16]"
 )
@@ -136,8 +154,12 @@ def batch(
     path: Path,
     output: Path,
     template: str | None,
+    template_file: Path | None,
+    export: Path | None,
     id_column: str | None,
     format: str | None,
+    sheet: str | None,
+    encoding: str,
     jobs: int,
     limit: int | None,
     max_outage: float,
@@ -149,15 +171,24 @@ def batch(
 ) -> int:
     """Run a file of prompts. Run it again to resume.
 
-    IN is JSONL, a JSON array, CSV or TSV. Without --template, a JSON row is a request, and a table
-    needs a column named prompt. An outage pauses the batch. Fallbacks are used only if you name
-    them.
+    IN is JSONL, a JSON array, CSV, TSV or .xlsx. Without --template, a JSON row is a request, and
+    a table needs a column named prompt. An outage pauses the batch. Fallbacks are used only if you
+    name them. To get the answers as a table, add --export to the same command.
     """
-    source = _source(path, format, template, id_column)
-    if str(output) == "-" or FORMATS.get(output.suffix.lower()) in ("csv", "tsv"):
-        raise BadRequest("the output is a JSONL file, which a later run resumes; try -o out.jsonl")
+    if str(output) == "-" or FORMATS.get(output.suffix.lower()) not in (None, "jsonl"):
+        raise BadRequest(
+            "-o is a JSONL file, which a later run resumes; try -o out.jsonl, and then --export"
+        )
     if os.path.exists(output) and os.path.exists(path) and output.samefile(path):
         raise BadRequest(f"{output} is the input; choose another -o")
+    if export is not None:
+        check_target(export, path, output)
+        if dry_run:
+            raise BadRequest("give --export or --dry-run, not both")
+        if not os.path.exists(output):
+            raise BadRequest(f"there is no {output} to export; first run this without --export")
+    template = text_or_file("--template", template, template_file)
+    source = _source(path, format, template, id_column, sheet, encoding)
     common = merged({"fallback": [], "timeouts": {"queue": "off"}}, fields)
     Request.from_json(common | {"prompt": ""})
     inputs, carried = source.survey()
@@ -167,7 +198,7 @@ def batch(
         note(f"{path}: passing over {wording.count(title, 'line')} above the header")
 
     provenance = _provenance(source, output, fields, destination.url)
-    with contextlib.closing(ResultsFile(output)) as results:
+    with contextlib.closing(ResultsFile(output, read_only=export is not None)) as results:
         plan = ResumePlan.build(
             results,
             inputs,
@@ -180,6 +211,8 @@ def batch(
             note(f"{output} keeps {wording.count(plan.orphans, 'answer')} to rows not in {path}")
         if plan.changed:
             note(f"the input of {wording.count(plan.changed, 'answered row')} has changed")
+        if export is not None:
+            return _export(Export(source, results, fields.get("schema"), limit), export, as_json)
         job = BatchJob(
             source=source,
             results=results,
@@ -190,24 +223,38 @@ def batch(
             max_outage=max_outage,
         )
         if dry_run:
-            return _dry_run(job, as_json)
+            return trio.run(_dry_run, job, as_json)
         where = destination.daemon_socket() or standalone_config(destination, fields)
         return _perform(job, where, as_json)
 
 
 def _source(
-    path: Path, format: str | None, template: str | None, id_column: str | None
+    path: Path,
+    format: str | None,
+    template: str | None,
+    id_column: str | None,
+    sheet_name: str | None,
+    encoding: str,
 ) -> InputFile:
     if (format := format or FORMATS.get(path.suffix.lower())) is None:
-        raise BadRequest(f"{path}: give --format, or save it as .jsonl, .json, .csv or .tsv")
+        raise BadRequest(f"{path}: give --format, or save it as .jsonl, .json, .csv, .tsv or .xlsx")
     if template is None and format != "jsonl":
         template = "{prompt}"
     filler = None if template is None else Template(check_unicode(template, "--template"))
-    return InputFile(path, format, filler, id_column)
+    if format != "xlsx":
+        if sheet_name is not None:
+            raise BadRequest(f"{path} is not a workbook; leave out --sheet")
+        return InputFile(path, format, filler, id_column, encoding)
+    sheet = click.get_current_context().with_resource(open_sheet(path, sheet_name))
+    if sheet.others:
+        others = ", ".join(map(repr, sheet.others))
+        note(f"{path}: reading the sheet {sheet.name!r}; --sheet chooses {others:.200}")
+    return InputFile(path, format, filler, id_column, sheet=sheet)
 
 
 def _provenance(source: InputFile, output: Path, fields: Fields, url: str | None) -> Provenance:
     place = os.path.relpath(os.path.realpath(source.path), Path(os.path.realpath(output)).parent)
+    place += f"#{source.sheet.name}" if source.sheet else ""
     return Provenance(
         source=os.fsencode(place).decode(errors="replace"),
         template=digest(source.template.text) if source.template else "",
@@ -229,7 +276,8 @@ def _options_with_caps(fields: Fields) -> str:
 
 
 def _perform(job: BatchJob, where: Path | Config, as_json: bool) -> int:
-    progress = BatchProgress(job.plan.total, len(job.plan.todo), job.plan.cut_short)
+    plan = job.plan
+    progress = BatchProgress(plan.total, len(plan.todo), plan.cut_short, plan.usage)
     finished = False
     try:
         with progress:
@@ -243,16 +291,39 @@ def _perform(job: BatchJob, where: Path | Config, as_json: bool) -> int:
     return exits.FAILED if progress.failed else exits.CUT_SHORT if progress.any_cut else exits.OK
 
 
-def _dry_run(job: BatchJob, as_json: bool) -> int:
+def _export(export: Export, path: Path, as_json: bool) -> int:
+    export.write(path)
+    if as_json:
+        print_json({"rows": export.statuses.total(), **export.statuses})
+    else:
+        counts = ", ".join(f"{n:,} {status}" for status, n in export.statuses.most_common())
+        note(f"{path} has {wording.count(export.statuses.total(), 'row')}: {counts}")
+    return exits.OK
+
+
+async def _dry_run(job: BatchJob, as_json: bool) -> int:
     total, todo = job.plan.total, len(job.plan.todo)
     previews: list[Fields] = []
     bad = 0
-    for row in job.pending(job.source.rows()):
-        if row.problem is not None:
-            bad += 1
-            note(row.problem)
-        elif len(previews) < _PREVIEWS:
-            previews.append({"id": row.id, **row.fields})
+    async with open_background() as background:
+        checker, faults = SchemaChecker(background), dict[str, str | None]()
+
+        async def fault_of(fields: Fields) -> str | None:
+            if "schema" not in fields or fields.get("check_schema") is False:
+                return None
+            if (key := digest(fields["schema"])) not in faults:
+                faults[key] = await checker.fault_of_schema(msgspec.json.encode(fields))
+            return faults[key]
+
+        if fault := await fault_of(job.common):
+            raise BadRequest(f"schema: {fault}")
+        for row in job.pending(job.source.rows()):
+            fault = await fault_of(row.fields)
+            if problem := row.problem or (fault and f"{row.place} has a bad schema: {fault}"):
+                bad += 1
+                note(problem)
+            elif len(previews) < _PREVIEWS:
+                previews.append({"id": row.id, **row.fields})
     if as_json:
         figures = {"rows": total, "to_send": todo - bad, "skipped": total - todo, "bad": bad}
         print_json(figures | {"first": previews})

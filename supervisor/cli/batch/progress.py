@@ -6,6 +6,7 @@ from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.table import Column
 from rich.text import Text
 
+from supervisor.chunks import Usage
 from supervisor.cli import exits, wording
 from supervisor.cli.tables import make_console
 from supervisor.cli.terminal import note, one_line
@@ -18,16 +19,21 @@ _FAILURES_SHOWN = 5
 class BatchProgress:
     """The counts of one run. As a context manager, it shows a bar on a terminal."""
 
-    def __init__(self, total: int, todo: int, cut_short_before: int) -> None:
+    def __init__(
+        self, total: int, todo: int, cut_short_before: int, usage_before: Usage | None
+    ) -> None:
         self.total, self.skipped = total, total - todo
         self.completed = self.failed = self.cut_short = 0
         self.cut_short_before = cut_short_before
+        self.usage: Usage | None = None
+        self._usage_before = usage_before
+        self._lacks_usage = False
         self.is_paused = False
         self._bad_rows = False
         console = make_console(stderr=True)
         self._bar = Progress(
             TextColumn("{task.completed:,}/{task.total:,}", table_column=Column(no_wrap=True)),
-            BarColumn(bar_width=max(10, min(60, console.width - 62))),
+            BarColumn(bar_width=max(10, min(60, console.width - 78))),
             _Figures(self),
             console=console,
             transient=True,
@@ -52,7 +58,9 @@ class BatchProgress:
     def count(self, id: str | int, result: Result) -> None:
         end = result.end
         self._bar.advance(self._task)
+        self.usage = Usage.sum([self.usage, end.usage])
         if end.status == "completed":
+            self._lacks_usage |= end.usage is None
             self.completed += 1
             self.cut_short += exits.is_cut(end.finish, result.refusal, result.tool_calls)
             return
@@ -65,7 +73,7 @@ class BatchProgress:
         self.is_paused = outage is not None
         self._note(f"paused until this clears: {outage}" if outage else "resumed")
 
-    def figures(self) -> dict[str, int]:
+    def figures(self) -> dict[str, int | None]:
         return {
             "rows": self.total,
             "completed": self.completed,
@@ -74,6 +82,8 @@ class BatchProgress:
             "cut_short": self.cut_short,
             "cut_short_before": self.cut_short_before,
             "left": self.total - self.skipped - self.completed - self.failed,
+            "input_tokens": self.usage.input_tokens if self.usage else None,
+            "output_tokens": self.usage.output_tokens if self.usage else None,
         }
 
     def summary(self) -> str:
@@ -91,7 +101,17 @@ class BatchProgress:
             advice = "; mend the bad rows, and run this again"
         if self.any_cut:
             advice += "; --redo sends the cut and refused rows again"
-        return f"{wording.count(self.total, 'row')}: {counts}{advice}"
+        return f"{wording.count(self.total, 'row')}: {counts}{self._tokens()}{advice}"
+
+    def _tokens(self) -> str:
+        def spent(usage: Usage) -> str:
+            return f"{usage.input_tokens:,} tokens in and {usage.output_tokens:,} out"
+
+        parts = (
+            [("at least " if self._lacks_usage else "") + spent(self.usage)] if self.usage else []
+        )
+        parts += [f"earlier answers took {spent(self._usage_before)}"] if self._usage_before else []
+        return "".join(f"; {part}" for part in parts)
 
     def _note(self, message: str) -> None:
         if self._bar.disable:
@@ -108,6 +128,8 @@ class _Figures(ProgressColumn):
     def render(self, task: Task) -> Text:
         failed = self._progress.failed
         text = Text.assemble((f"{failed:,} failed", "red" if failed else "dim"), "  ")
+        if usage := self._progress.usage:
+            text.append(f"{wording.rounded(usage.input_tokens + usage.output_tokens)} tokens  ")
         if self._progress.is_paused:
             return text.append("paused, probing", "yellow")
         if not task.speed:

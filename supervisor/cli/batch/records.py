@@ -1,6 +1,7 @@
-"""Reading JSONL, CSV and TSV as they are really saved, one record at a time."""
+"""Reading JSONL and tables as they are really saved, one record at a time."""
 
 import csv
+import functools
 import itertools
 import json
 import re
@@ -8,12 +9,15 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
+import attrs
 import msgspec
 
 from supervisor.errors import BadRequest
 from supervisor.structure import expect, plain_json, unknown
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
+# In place of a delimiter: each line of a workbook's sheet comes as a JSON array.
+_SHEET = ""
 
 # How far down a header is looked for.
 _HEAD_LINES = 30
@@ -31,6 +35,16 @@ csv.field_size_limit(sys.maxsize)
 def fold(name: str) -> str:
     """A field's name, less what differs between two savings of one sheet."""
     return " ".join(name.split()).lower()
+
+
+class Number(NamedTuple):
+    """A number or a date in a workbook, and the format in which it is shown."""
+
+    value: float
+    format: str
+
+
+Cell = str | float | Number
 
 
 class InputRecord(NamedTuple):
@@ -101,11 +115,25 @@ def _not_json(error: json.JSONDecodeError) -> str:
     return f"is not JSON ({error.msg} at column {error.colno})"
 
 
-class Header(NamedTuple):
+@attrs.frozen
+class Header:
     line: int
-    names: list[str]
+    titles: list[str]
     delimiter: str
-    spaced: bool
+    spaced: bool = False
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return list(map(fold, self.titles))
+
+    @functools.cached_property
+    def keys(self) -> list[str]:
+        """Of a row's values. Columns that share a name, or lack one, gain their number."""
+        first = {name: number for number, name in reversed(list(enumerate(self.names, 1)))}
+        return [
+            name if name and first[name] == number else f"{name}#{number}"
+            for number, name in enumerate(self.names, 1)
+        ]
 
     @property
     def width(self) -> int:
@@ -148,16 +176,23 @@ def find_header(file: TextIO, format: str, needed: Collection[str]) -> Header:
 def count_titles(file: TextIO, header: Header) -> int:
     """How many of the lines above `header` say something."""
     above = itertools.islice(file, header.line - 1)
+    if header.delimiter == _SHEET:
+        return sum(any(map(str.strip, json.loads(line))) for line in above)
     return sum(bool(line.strip(",;|\t \n")) and not _SEP_LINE.match(line) for line in above)
 
 
 def _readings(file: TextIO, format: str) -> list[Header]:
     """Each line near the top that is not blank, split by each delimiter that it might use."""
-    lines, delimiters = list(enumerate(itertools.islice(file, _HEAD_LINES), 1)), _DELIMITERS[format]
+    head = itertools.islice(file, _HEAD_LINES)
+    lines = [(number, line.removeprefix("\ufeff")) for number, line in enumerate(head, 1)]
+    if format == "xlsx":
+        rows = (Header(number, json.loads(line), _SHEET) for number, line in lines)
+        return [row for row in rows if row.width]
+    delimiters = _DELIMITERS[format]
     if lines and (declared := _SEP_LINE.match(lines[0][1])):
         lines, delimiters = lines[1:], declared[1]
     return [
-        Header(number, [fold(cell) for cell in cells], delimiter, f"{delimiter} " in line)
+        Header(number, cells, delimiter, f"{delimiter} " in line)
         for number, line in lines
         for delimiter in delimiters
         for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
@@ -172,18 +207,15 @@ def _is_title(lone: Header, wide: Header, readings: list[Header]) -> bool:
     """
     if lone.width > 1 or lone.line >= wide.line:
         return False
-    padded = len(lone.names) > 1 and lone.delimiter == wide.delimiter
+    padded = lone.delimiter == wide.delimiter and (len(lone.names) > 1 or lone.delimiter == _SHEET)
     between = range(lone.line + 1, wide.line)
     filled = {r.line for r in readings if r.delimiter == wide.delimiter}
     return padded or (bool(between) and filled.isdisjoint(between))
 
 
 def read_table(file: TextIO, header: Header) -> Iterator[InputRecord]:
-    """The records below `header`. Columns that share a name, or lack one, gain their number."""
-    names = [
-        name if name and header.names.index(name) == index else f"{name}#{index + 1}"
-        for index, name in enumerate(header.names)
-    ]
+    """The records below `header`."""
+    names = header.keys
     # Some programs end every row but the header with a delimiter.
     head = itertools.islice(_split(itertools.islice(file, header.line, None), header), _HEAD_LINES)
     widths = (len(c) for _, c in head if isinstance(c, list) and any(c) and not _repeats(header, c))
@@ -196,8 +228,11 @@ def read_table(file: TextIO, header: Header) -> Iterator[InputRecord]:
             pairs = enumerate(zip(names, cells, strict=False))
             values = {name: cell for index, (name, cell) in pairs if cell or header.names[index]}
             problem = None
-            if len(cells) > len(names) and not _is_padded(cells, len(names), padded_width):
-                values |= {f"#{n}": cell for n, cell in enumerate(cells, 1) if n > len(names)}
+            past = enumerate(cells[len(names) :], len(names) + 1)
+            if header.delimiter == _SHEET:
+                values |= {f"#{n}": cell for n, cell in past if cell}
+            elif len(cells) > len(names) and not _is_padded(cells, len(names), padded_width):
+                values |= {f"#{n}": cell for n, cell in past}
                 problem = (
                     f"has {len(cells)} cells and the header {len(names)};"
                     f" put a cell that holds {header.delimiter!r} in quotes"
@@ -219,6 +254,10 @@ def _repeats(header: Header, cells: list[str]) -> bool:
 
 def _split(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str] | str]]:
     """Each record's first line, and its cells or else what is wrong with it."""
+    if header.delimiter == _SHEET:
+        for line, cells in enumerate(map(json.loads, lines), header.line + 1):
+            yield line, cells and cells + [""] * (len(header.names) - len(cells))
+        return
     reader = csv.reader(
         lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
     )

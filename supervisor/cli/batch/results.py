@@ -34,12 +34,13 @@ class Provenance(msgspec.Struct, frozen=True):
 
 
 class ResultLine(msgspec.Struct):
-    """As much of a line as resuming needs."""
+    """As much of a line as resuming and exporting need."""
 
     id: str | int
     batch: Provenance
     input: dict[str, Any] | None
     end: End
+    text: str = ""
     refusal: str = ""
     tool_calls: list[ToolCall] = []
 
@@ -48,9 +49,12 @@ _decode = msgspec.json.Decoder(ResultLine).decode
 
 
 class ResultsFile:
-    """Locks the file if it exists. Nothing is created or changed until `prepare`."""
+    """Locks the file if it exists. Nothing is created or changed until `prepare`.
 
-    def __init__(self, path: Path) -> None:
+    If it is `read_only`, it takes no lock, so that it can be read while a batch runs.
+    """
+
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self.name = path
         # A rewrite replaces the file that a link leads to, and leaves the link.
         self._path = Path(os.path.realpath(path))
@@ -58,7 +62,10 @@ class ResultsFile:
         if os.path.exists(path):
             if not path.is_file():
                 raise BadRequest(f"{path} is not a regular file; give -o the name of one")
-            self._open(0)
+            if read_only:
+                self._fd = os.open(path, os.O_RDONLY)
+            else:
+                self._open(0)
 
     def close(self) -> None:
         if self._fd is not None:
@@ -66,13 +73,21 @@ class ResultsFile:
 
     def lines(self) -> Iterator[ResultLine]:
         """Raises `BadRequest` on meeting anything that a batch did not write."""
-        return (line for _, line in self._read() if line is not None)
+        return (line for _, _, line in self._read() if line is not None)
+
+    def places(self) -> dict[str, range]:
+        """Where each row's line is in the file, by id."""
+        return {str(line.id): range(at, at + len(raw)) for at, raw, line in self._read() if line}
+
+    def line_at(self, place: range) -> ResultLine:
+        assert self._fd is not None
+        return _decode(os.pread(self._fd, len(place), place.start).removeprefix(_BOM))
 
     def prepare(self, keep: Callable[[ResultLine], bool]) -> None:
         """Be ready to append, with only whole lines that pass `keep` left in the file."""
         if self._fd is None:
             self._open(os.O_CREAT | os.O_EXCL)
-        elif not all(line and keep(line) and raw.endswith(b"\n") for raw, line in self._read()):
+        elif not all(line and keep(line) and raw.endswith(b"\n") for _, raw, line in self._read()):
             with self._writing():
                 self._rewrite(keep)
 
@@ -118,14 +133,15 @@ class ResultsFile:
         os.close(fd)
         raise BadRequest(f"another batch is writing {self.name}; wait for it, or choose another -o")
 
-    def _read(self) -> Iterator[tuple[bytes, ResultLine | None]]:
-        """Each line that is not blank, and what it says; None for a torn last one."""
+    def _read(self) -> Iterator[tuple[int, bytes, ResultLine | None]]:
+        """Each line that is not blank, its offset, and what it says: None for a torn last one."""
         if self._fd is None:
             return
-        ours = False
+        ours, end = False, 0
         with open(self._fd, "rb", closefd=False) as file:
             file.seek(0)
             for number, raw in enumerate(file, 1):
+                start, end = end, end + len(raw)
                 if not (text := raw.removeprefix(_BOM)).strip():
                     continue
                 try:
@@ -138,7 +154,10 @@ class ResultsFile:
                         ) from None
                     line = None
                 ours = True
-                yield raw, line
+                yield start, raw, line
+                if not raw.endswith(b"\n"):
+                    # Anything more is the rest of it, which a running batch has just written.
+                    return
 
     def _rewrite(self, keep: Callable[[ResultLine], bool]) -> None:
         """A crash at any point leaves the old file or the new one, whole."""
@@ -152,7 +171,7 @@ class ResultsFile:
                 os.fchown(fd, old.st_uid, old.st_gid)
             os.fchmod(fd, stat.S_IMODE(old.st_mode))
             with open(fd, "wb", closefd=False) as file:
-                for raw, line in self._read():
+                for _, raw, line in self._read():
                     if line is not None and keep(line):
                         file.write(raw.removeprefix(_BOM).rstrip() + b"\n")
             os.fsync(fd)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import attrs
 import msgspec
 
-from supervisor.chunks import End
+from supervisor.chunks import End, Usage
 from supervisor.cli import exits
 from supervisor.cli.batch.records import fold
 from supervisor.cli.batch.results import Provenance, ResultLine, ResultsFile
@@ -107,6 +107,8 @@ class ResumePlan:
     changed: int = 0
     # Rows that count as done, though their answers were cut short or refused.
     cut_short: int = 0
+    # Of all the completed lines.
+    usage: Usage | None = None
     # Of earlier rows: of all, and of those that had no route of their own.
     _origins: set[_Origin] = attrs.Factory(set)
     _chosen: set[_Origin] = attrs.Factory(set)
@@ -131,7 +133,7 @@ class ResumePlan:
         other_source, shares_rows = None, False
         # Failed lines bind nobody: mending the model's name is how one gets past them.
         for line in filter(_completed, results.lines()):
-            key = str(line.id)
+            key, plan.usage = str(line.id), Usage.sum([plan.usage, line.end.usage])
             unchanged = inputs.get(key) == digest(line.input)
             cut = key in todo and exits.is_cut(line.end.finish, line.refusal, line.tool_calls)
             # Nor do those that are to be redone, which may take another setting to succeed.

@@ -1,5 +1,6 @@
 """IN, as rows with ids and requests. It is read again for each pass."""
 
+import codecs
 import contextlib
 import difflib
 import functools
@@ -7,11 +8,12 @@ import json
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import attrs
 
 from supervisor.cli.batch.records import (
+    Header,
     InputRecord,
     count_titles,
     find_header,
@@ -19,10 +21,13 @@ from supervisor.cli.batch.records import (
     read_json,
     read_table,
 )
-from supervisor.cli.requests import Fields, not_utf8
+from supervisor.cli.requests import Fields
 from supervisor.errors import BadRequest
 from supervisor.request import COMMON_PARAMS, Request, digest
 from supervisor.structure import unknown
+
+if TYPE_CHECKING:
+    from supervisor.cli.batch.workbook import Sheet
 
 # Not `str.format`, which would read the dots and colons in a column's name as its own syntax.
 _HOLE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
@@ -61,6 +66,37 @@ class Template:
 
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv"}
+FORMATS |= {".xlsx": "xlsx", ".xlsm": "xlsx"}
+
+
+@contextlib.contextmanager
+def open_sheet(path: Path, name: str | None) -> Iterator["Sheet"]:
+    from supervisor.cli.batch.workbook import Sheet
+
+    with contextlib.closing(Sheet()) as sheet:
+        with _reading(path), path.open("rb") as file:
+            sheet.load(file, name)
+        yield sheet
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        if path.exists() and not path.is_file():
+            raise BadRequest("must be a regular file, since it is read more than once")
+        yield
+    except OSError as error:
+        raise BadRequest(f"cannot read {path}: {error.strerror}") from None
+    except BadRequest as error:
+        raise BadRequest(f"{path}: {error}") from None
+
+
+def text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding; try cp1252 or utf-16") from None
+    return codecs.lookup(name).name
 
 
 @attrs.frozen
@@ -89,6 +125,9 @@ class InputFile:
     format: str
     template: Template | None
     id_column: str | None
+    encoding: str = "utf-8"
+    # What is read in place of `path`, if that is a workbook.
+    sheet: "Sheet | None" = None
 
     def rows(self) -> Generator[Row, None, None]:
         id_column = self.id_column
@@ -122,26 +161,30 @@ class InputFile:
             raise BadRequest(f"{self.path}: no row can be used: {self._explain(first_bad)}")
         return digests, carried
 
+    def header(self) -> Header | None:
+        with self._open() as file:
+            return (
+                None if self.format == "jsonl" else find_header(file, self.format, self._needed())
+            )
+
     def lines_above_header(self) -> int:
         """How many lines that are not blank are passed over, as a title."""
-        if self.format == "jsonl":
-            return 0
+        header = self.header()
         with self._open() as file:
-            return count_titles(file, find_header(file, self.format, self._needed()))
+            return count_titles(file, header) if header else 0
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[TextIO]:
+        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         try:
-            if self.path.exists() and not self.path.is_file():
-                raise BadRequest("must be a regular file, since it is read more than once")
-            with self.path.open(encoding="utf-8-sig") as file:
-                yield file
-        except UnicodeDecodeError:
-            raise not_utf8(self.path) from None
-        except OSError as error:
-            raise BadRequest(f"cannot read {self.path}: {error.strerror}") from None
-        except BadRequest as error:
-            raise BadRequest(f"{self.path}: {error}") from None
+            with _reading(self.path):
+                with self.sheet.open() if self.sheet else self.path.open(encoding=encoding) as file:
+                    yield file
+        except UnicodeError:
+            raise BadRequest(
+                f"{self.path} is not {self.encoding.upper()} text; name what it is with --encoding,"
+                " such as cp1252 or utf-16"
+            ) from None
 
     def _needed(self) -> list[str]:
         return [*(self.template.fields if self.template else ()), *filter(None, [self.id_column])]

@@ -92,8 +92,11 @@ _TIMINGS = ("queued", "first_token", "think", "total")
 @options.one_id
 @options.as_json
 @options.daemon
-def show(id: str, as_json: bool, destination: Destination) -> None:
-    """Show one stream: its attempts, its prompt and its answer."""
+def show(id: str | None, as_json: bool, destination: Destination) -> None:
+    """Show one stream: its attempts, its prompt and its answer.
+
+    With no ID, it is your latest stream.
+    """
     with destination.connect() as client:
         stream = client.request("show", id=id)
     if as_json:

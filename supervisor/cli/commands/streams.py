@@ -129,11 +129,13 @@ def submit(
 @options.one_id
 @options.reading
 @options.daemon
-def follow(id: str, reasoning: bool, buffer: bool, as_json: bool, destination: Destination) -> int:
+def follow(
+    id: str | None, reasoning: bool, buffer: bool, as_json: bool, destination: Destination
+) -> int:
     """Print a stream's answer, from its start to its end.
 
-    Leaving does not cancel it. If it restarts after text has gone into a pipe, this fails: use
-    --buffer there.
+    With no ID, it is your latest stream. Leaving does not cancel it. If it restarts after text has
+    gone into a pipe, this fails: use --buffer there.
     """
     with destination.connect() as client:
         stream = client.request("show", id=id)
@@ -146,16 +148,17 @@ def follow(id: str, reasoning: bool, buffer: bool, as_json: bool, destination: D
 
 
 @click.command(epilog=options.examples("streamsup wait 3fa9 77c0 && echo both completed"))
-@options.ids
+@options.any_ids
 @options.as_json
 @options.daemon
 def wait(ids: tuple[str, ...], as_json: bool, destination: Destination) -> int:
     """Wait for streams to end, and say how they did.
 
-    The exit status is that of the first one listed that did not complete.
+    With no ID, it waits for your latest stream. The exit status is that of the first one listed
+    that did not complete.
     """
 
-    def wait_for(client: BlockingClient, prefix: str) -> int:
+    def wait_for(client: BlockingClient, prefix: str | None) -> int:
         id = client.request("show", id=prefix)["id"]
         client.send("attach", id=id, after=_PAST_EVERYTHING)
         chunks: list[Reply] = []
@@ -168,6 +171,9 @@ def wait(ids: tuple[str, ...], as_json: bool, destination: Destination) -> int:
             print_text(f"{id} {one_line(exits.report(end))}\n")
         return exits.for_end(end)
 
+    if not ids:
+        with destination.connect() as client:
+            return wait_for(client, None)
     return _for_each(ids, destination, wait_for)
 
 
