@@ -56,7 +56,7 @@ $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/python
 
 # Hypercorn is for AGAINST, as older revisions serve with it.
 $(BENCH)/.installed: pyproject.toml | $(BENCH)/bin/python
-	$(BENCH)/bin/pip install --quiet --upgrade --editable '.[http]' \
+	$(BENCH)/bin/pip install --quiet --upgrade --editable '.[http,otel]' \
 		aiohttp anthropic 'hypercorn<0.19' llm openai orjson psutil trustme uvloop
 	@touch $@
 

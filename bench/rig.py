@@ -143,7 +143,7 @@ class Rig:
         return httpx.get(f"{self.url}/report", trust_env=False).json()["lag_ms"]
 
     @contextlib.contextmanager
-    def daemon(self, *, http=False, state_dir=None):
+    def daemon(self, *, http=False, state_dir=None, traces=False):
         home, port = Path(tempfile.mkdtemp(dir=self.home)), free_port()
         (home / "config.toml").write_text(
             f'[daemon]\nsocket = "sock"\nstate_dir = "{state_dir or "state"}"\n'
@@ -154,7 +154,8 @@ class Rig:
             (BIN / "streamsup", "serve", "--config", home / "config.toml"),
             time.monotonic(),
         )
-        with running(*argv, env=self.env | {"TOKEN": TOKEN}, stderr=subprocess.DEVNULL) as process:
+        env = self.env | {"TOKEN": TOKEN, "OTEL_EXPORTER_OTLP_ENDPOINT": self.url if traces else ""}
+        with running(*argv, env=env, stderr=subprocess.DEVNULL) as process:
             server = Server(
                 psutil.Process(process.pid), 0, f"http://127.0.0.1:{port}", f"{home}/sock"
             )

@@ -23,7 +23,7 @@ def home():
 def own_environment(monkeypatch, tmp_path_factory):
     """Keep the developer's config, daemon, keys and proxies out of the tests."""
     for name in list(os.environ):
-        if re.search(r"^STREAMSUP_(?!TEST)|_API_KEY$|^OLLAMA_HOST$|_proxy$", name, re.IGNORECASE):
+        if re.search(r"(?i)^STREAMSUP_(?!TEST)|_API_KEY$|^OLLAMA_HOST$|_proxy$|^OTEL_", name):
             monkeypatch.delenv(name)
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
         monkeypatch.setenv(name, str(tmp_path_factory.getbasetemp() / "nothing-here"))

@@ -21,6 +21,7 @@ from supervisor.control.client_protocol import (
 )
 from supervisor.core.background import open_background, require_trio
 from supervisor.core.reading import Handle, Stream, not_stored
+from supervisor.core.tracing import applications_headers
 from supervisor.errors import BadRequest, DaemonUnavailable, Refused
 from supervisor.request import Request, RequestFields
 from supervisor.result import Result, is_hole
@@ -261,7 +262,7 @@ def _past(after: int, batch: list[Chunk]) -> list[Chunk]:
 def _fields_of(request: Request) -> dict[str, Any]:
     if request.api_key is not None:
         raise BadRequest("a daemon uses its own keys, so a client cannot give an api_key")
-    return request.to_json()
+    return request.to_json() | applications_headers()
 
 
 @contextlib.asynccontextmanager

@@ -10,6 +10,7 @@ import trio
 
 from supervisor.chunks import encode_lines
 from supervisor.control.lines import LineSocket
+from supervisor.core.tracing import note_caller
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.accepting import Hangups
 from supervisor.request import Request
@@ -55,6 +56,8 @@ class _NoArguments:
 class _Submit:
     detach: bool = False
     idempotency_key: str | None = None
+    traceparent: str = ""
+    tracestate: str = ""
 
 
 @attrs.frozen(field_transformer=checked)
@@ -110,6 +113,7 @@ class Session:
         # Parsed, a request takes many times the memory that is counted for it.
         fields.clear()
         self._host.check_descriptors()
+        note_caller({name: value for name, value in own.items() if value})
         if options.detach:
             detaching = self._service.detach(request, self._owner, options.idempotency_key)
             del request

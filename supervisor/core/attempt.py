@@ -10,6 +10,7 @@ from supervisor.chunks import AttemptRecord, Packed, Reason
 from supervisor.core.clocks import AttemptClocks, Stage, timed_out
 from supervisor.core.plan import PreparedRequest
 from supervisor.core.scheduler import Place
+from supervisor.core.tracing import Span
 from supervisor.net.exchange import Body
 from supervisor.net.transport import CONNECTING, SENDING, StaleConnection, UntrustedCertificate
 from supervisor.wire.dialect import Decoder
@@ -51,10 +52,13 @@ class Attempt:
     Run `run` as a task, and call `expire` when its clocks say so. Once it has hung up, `conclude`.
     """
 
-    def __init__(self, request: PreparedRequest, place: Place, receiver: Receiver) -> None:
+    def __init__(
+        self, request: PreparedRequest, place: Place, receiver: Receiver, parent: Span | None
+    ) -> None:
         assert place.seat is not None
         self.request = request
         self.place, self.seat = place, place.seat
+        self.span = parent and parent.start_child(f"attempt {self.seat.upstream}")
         self.reply = ReplyBuilder(request.expected)
         self.clocks = AttemptClocks(request.limits, receiver.look_again)
         self.started = trio.current_time()
@@ -158,7 +162,9 @@ class Attempt:
     async def _exchange(self, transport: httpx.AsyncBaseTransport) -> None:
         request = self.request
         try:
-            response = await transport.handle_async_request(request.http_request(self._trace))
+            response = await transport.handle_async_request(
+                request.http_request(self._trace, self.span.headers() if self.span else {})
+            )
         except UntrustedCertificate as error:
             raise Failure("connect", str(error)) from None
         except StaleConnection as error:

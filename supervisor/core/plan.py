@@ -79,14 +79,14 @@ class PreparedRequest:
         url = url._replace(scheme=new.scheme, netloc=new.netloc)
         return attrs.evolve(self, endpoint=other, url=url.geturl())
 
-    def http_request(self, trace: Trace) -> httpx.Request:
+    def http_request(self, trace: Trace, tracing: dict[str, str]) -> httpx.Request:
         url = _parse_url(self.url)
         # Given `content`, httpx takes twice as long, to work out these two headers.
         framing = {"host": url.netloc.decode(), "content-length": str(len(self.body))}
         request = httpx.Request(
             "POST",
             url,
-            headers=framing | _HEADERS | self.headers | self.endpoint.headers,
+            headers=framing | _HEADERS | tracing | self.headers | self.endpoint.headers,
             stream=httpx.ByteStream(self.body),
             extensions={"route": self.endpoint.route, "trace": trace},
         )

@@ -9,6 +9,7 @@ import httpx
 import trio
 
 from supervisor.chunks import Chunk, End, Reason, Retry, Timings, Usage
+from supervisor.core import tracing
 from supervisor.core.attempt import Attempt
 from supervisor.core.clocks import NEVER, Thinking, timed_out
 from supervisor.core.log import StreamLog
@@ -49,6 +50,7 @@ class Shared:
     # For the sinks of streams that end without ever having had a slot.
     sink_turns: trio.CapacityLimiter
     recorder: Recorder | None = None
+    tracer: tracing.Tracer = tracing.applications_tracer
     subscribers: list[Callable[[Ended], None]] = attrs.Factory(list)
 
 
@@ -73,6 +75,7 @@ class StreamTask:
         self._accepted = trio.current_time()
         self._may_withdraw = False
         self._conversion: Conversion | None = None
+        self._span: tracing.Span | None = None
         # Of attempts that an earlier daemon made.
         self._earlier_attempts = 0
         self._route = plan.route
@@ -91,6 +94,7 @@ class StreamTask:
         # This stands if a cancellation from outside cuts us short.
         failure: Failure | None = _cancelled("shutdown")
         try:
+            self._span = tracing.start_stream(self._shared.tracer, self.plan)
             with self._scope:
                 while True:
                     attempt = await self._wait_in_queue()
@@ -106,6 +110,8 @@ class StreamTask:
             self._shared.scheduler.leave(self._place, keep_slot=True, unused=True)
             if self.phase is not Phase.WITHDRAWN:
                 await self._end(failure)
+            elif self._span:
+                tracing.end_stream(self._span, self.id, self.plan, None)
 
     async def _wait_in_queue(self) -> Attempt:
         """Wait for a seat at an upstream that can take the request, and get ready to send it."""
@@ -125,7 +131,7 @@ class StreamTask:
         self._sinks.start(self._shared.nursery, self.plan, None)
         if self._shared.recorder is not None:
             await self._shared.recorder.starting(self.record())
-        return Attempt(request, self._place, self._race)
+        return Attempt(request, self._place, self._race, self._span)
 
     async def _back_off(self, failure: Failure) -> None:
         """Announce the next attempt and get in line for it, or else raise `failure`."""
@@ -167,7 +173,7 @@ class StreamTask:
             if (request := await self._prepare(place)) and not (
                 first.is_heard or first.is_stopping
             ):
-                twin = Attempt(request, place, self._race)
+                twin = Attempt(request, place, self._race, self._span)
         finally:
             if twin is None:
                 scheduler.leave(place, unused=True)
@@ -184,6 +190,8 @@ class StreamTask:
     def retire(self, attempt: Attempt, failure: Failure | None) -> None:
         self._recovery.note(attempt, self._aborted or failure, self._race.origin)
         self._shared.scheduler.leave(attempt.place, keep_slot=True)
+        if attempt.span:
+            tracing.end_attempt(attempt.span, self._recovery.timeline[-1], attempt.seat.url)
 
     async def _prepare(self, place: Place) -> PreparedRequest | None:
         """None if the upstream of `place` cannot express the request."""
@@ -385,6 +393,8 @@ class StreamTask:
                     subscriber(event)
                 except Exception:
                     logger.exception("a subscriber failed on stream %s", self.id)
+        if self._span:
+            tracing.end_stream(self._span, self.id, self.plan, end)
         self.log.close(end)
         self._move_to(Phase.ENDED)
 

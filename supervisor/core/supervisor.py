@@ -34,6 +34,7 @@ from supervisor.core.scheduler import Scheduler
 from supervisor.core.schema import SchemaChecker
 from supervisor.core.sink import Sink, SinkFunction
 from supervisor.core.stream import Shared, StreamTask
+from supervisor.core.tracing import Tracer
 from supervisor.errors import BadRequest, ConfigError, Refused
 from supervisor.net.transport import Transport
 from supervisor.request import Recover, Request, RequestFields
@@ -205,6 +206,9 @@ class Supervisor:
 
     def record_with(self, recorder: Recorder) -> None:
         self._shared.recorder = recorder
+
+    def trace_with(self, tracer: Tracer) -> None:
+        self._shared.tracer = tracer
 
     @trio.lowlevel.enable_ki_protection
     async def start_attached(self, request: Request, owner: str, overhead: int) -> Cursor:

@@ -1,5 +1,6 @@
 """The daemon's life: start, serve, reload, drain."""
 
+import contextlib
 import logging
 import signal
 import socket
@@ -15,9 +16,11 @@ from supervisor.config import Config, HttpConfig, load_config
 from supervisor.control.server import ControlServer
 from supervisor.core.background import open_background
 from supervisor.core.supervisor import Supervisor
+from supervisor.core.tracing import Tracer, applications_tracer
 from supervisor.daemon.http_settings import check_http
 from supervisor.daemon.logs import log_stream
 from supervisor.daemon.systemd import Notifier
+from supervisor.daemon.trace_settings import TraceSettings
 from supervisor.errors import ConfigError, Refused
 from supervisor.journal.journal import Journal, open_journal
 from supervisor.opening import open_supervisor
@@ -39,6 +42,7 @@ class Launch:
     listener: socket.socket
     http_listener: socket.socket | None
     notifier: Notifier
+    traces: TraceSettings | None
 
 
 async def serve(launch: Launch) -> None:
@@ -46,6 +50,7 @@ async def serve(launch: Launch) -> None:
     config = launch.config
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with (
+            _open_tracer(launch.traces) as tracer,
             open_journal(launch.state_dir, config.journal) as journal,
             open_supervisor(config) as supervisor,
             open_background() as background,
@@ -53,6 +58,7 @@ async def serve(launch: Launch) -> None:
             daemon = Daemon(launch, supervisor, journal)
             await daemon.apply(config)
             supervisor.subscribe(log_stream)
+            supervisor.trace_with(tracer)
             background.start_soon(daemon.service.clients.alarm.run)
             await journal.recover(supervisor)
 
@@ -161,6 +167,15 @@ def _open_door(launch: Launch, streams: StreamService) -> "Door | None":
     from supervisor.daemon.door import Door
 
     return Door(streams, launch.http_listener, launch.state_dir)
+
+
+def _open_tracer(settings: TraceSettings | None) -> contextlib.AbstractAsyncContextManager[Tracer]:
+    if settings is None:
+        return contextlib.nullcontext(applications_tracer)
+    # Here, as it needs the optional extra.
+    from supervisor.daemon.traces import open_tracer
+
+    return open_tracer(settings)
 
 
 def _fixed_settings(config: Config) -> dict[str, object]:

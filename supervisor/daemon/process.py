@@ -19,6 +19,7 @@ from supervisor.daemon.http_settings import check_http, listen_on
 from supervisor.daemon.life import Launch, serve
 from supervisor.daemon.logs import log_to_stderr
 from supervisor.daemon.systemd import Notifier, inherited_sockets
+from supervisor.daemon.trace_settings import read_trace_settings
 from supervisor.sinks.configured import state_dir_of
 
 logger = logging.getLogger("supervisor.daemon")
@@ -48,6 +49,7 @@ def run_daemon(config_path: Path | None, socket_path: Path | None) -> None:
             listener=listener,
             http_listener=_http_listener(config, inherited, stack),
             notifier=stack.enter_context(contextlib.closing(Notifier())),
+            traces=read_trace_settings(),
         )
         trio.run(serve, launch)
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 import attrs
 
+from supervisor.core.tracing import note_caller
 from supervisor.errors import Refused
 from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.chat import Chat
@@ -63,6 +64,7 @@ class Gateway:
         self._plain = {r.path: self._search(r.path) for r in self._routes if "(" not in r.path}
 
     async def answer(self, exchange: Exchange) -> None:
+        note_caller(exchange.headers)
         try:
             await self._admit(exchange)(exchange)
             return

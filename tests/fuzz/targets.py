@@ -75,7 +75,7 @@ def request(data):
         with contextlib.suppress(Refused):
             asked = Request.from_json(parse_object(data) | {"upstream": name})
             plan = Plan(asked, ENDPOINTS, owner="a", detached=False, recover="fail", created=0)
-            assert trio.run(plan.prepare, name).http_request(None).url.host == "mock"
+            assert trio.run(plan.prepare, name).http_request(None, {}).url.host == "mock"
             assert Request.from_json(parse_object(msgspec.json.encode(asked.to_json()))) == asked
 
 
