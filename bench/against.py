@@ -6,7 +6,7 @@ import statistics
 import time
 
 from bench import scheduling
-from bench.library import CAPACITY, guard
+from bench.library import CAPACITY, aio, guard, sync
 from bench.rig import ROOT, export, open_rig
 from bench.table import ROUNDS, Table
 
@@ -45,7 +45,9 @@ def compare(revision, scenarios):
     with open_rig() as rig:
         rigs = rig.measuring(old_code), rig.measuring(ROOT)
         for scenario in scenarios:
-            if scenario in (*scheduling.SCENARIOS, guard) and not rigs[0].has_replicas():
+            if (scenario in (*scheduling.SCENARIOS, guard) and not rigs[0].has_replicas()) or (
+                scenario in (aio, sync) and not (old_code / "supervisor/bridge.py").exists()
+            ):
                 print(f"\nLeft out: {scenario.__name__}, as {revision} lacks what it measures")
                 continue
             old, new = take_turns(scenario, rigs)

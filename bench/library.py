@@ -74,6 +74,27 @@ def paced(rig, table):
         table.target(f"paced over {name}, times better than the SDK", ratio, least=2)
 
 
+def aio(rig, table):
+    readers = {"supervisor.aio": "peers.aio", "openai SDK": "peers.openai_sdk"}
+    for name, load, least in [("burst", burst_load(rig), 12), ("paced", paced_load(rig), 2.5)]:
+        contenders = {n: cost(rig, r, load) for n, r in readers.items()}
+        got = table.compare(f"On uvloop, {name}", CPU, contenders)
+        ratio = got["openai SDK"] / got["supervisor.aio"]
+        table.target(f"aio, {name}, times better than the SDK", ratio, least=least)
+
+
+def sync(rig, table):
+    readers = {"supervisor.sync": "threads.sync", "openai SDK": "threads.openai_sdk"}
+    for name, load, least in [
+        ("burst", Load(rig.url, events=10_000, requests=4), 10),
+        ("50 paced threads", Load(rig.url, streams=50, events=200, rate=50), 1),
+    ]:
+        contenders = {n: cost(rig, r, load) for n, r in readers.items()}
+        got = table.compare(f"In plain code, {name}", CPU, contenders)
+        ratio = got["openai SDK"] / got["supervisor.sync"]
+        table.target(f"sync, {name}, times better than the SDK", ratio, least=least)
+
+
 def short(rig, table):
     load = Load(rig.url, events=20, requests=1000)
     contenders = {
@@ -155,4 +176,17 @@ def scaling(rig, table):
             table.target(f"{what} x10, {unit}, times", large / max(small, floor), most=15)
 
 
-SCENARIOS = (burst, texts, guard, dialects, paced, short, capacity, sinks, latency, scaling)
+SCENARIOS = (
+    burst,
+    texts,
+    guard,
+    dialects,
+    paced,
+    aio,
+    sync,
+    short,
+    capacity,
+    sinks,
+    latency,
+    scaling,
+)

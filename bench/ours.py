@@ -11,12 +11,12 @@ import supervisor
 from bench.load import Tally, p99
 
 
-def open_for(load):
+def open_for(load, way=supervisor):
     base = load.url + ("/v1" if load.dialect.startswith("openai") else "")
     settings = {"dialect": load.dialect, "ca_file": load.ca_file}
     settings |= {} if load.guard else {"repetition": "off"}
     upstream = supervisor.Upstream(url=base, model="m", **settings)
-    return supervisor.open_supervisor(supervisor.Config(upstreams={"bench": upstream}))
+    return way.open_supervisor(supervisor.Config(upstreams={"bench": upstream}))
 
 
 async def by_chunk(sup, load, tally):

@@ -1,6 +1,7 @@
-"""Readers on uvloop: the vendors' SDKs, and the barest loops that can read a stream at all."""
+"""Readers on uvloop: this library, the vendors' SDKs, and the barest loops that can read."""
 
 import asyncio
+import functools
 import ssl
 
 import aiohttp
@@ -31,6 +32,14 @@ def question(load):
 
 def trust(load):
     return ssl.create_default_context(cafile=load.ca_file)
+
+
+async def aio(load):
+    import supervisor.aio
+    from bench import ours
+
+    async with ours.open_for(load, supervisor.aio) as sup:
+        return await measure(load, functools.partial(ours.by_chunk, sup))
 
 
 async def openai_sdk(load):

@@ -8,7 +8,11 @@ from bench.load import Load
 if __name__ == "__main__":
     side, name = sys.argv[1].split(".")
     load = Load(**json.loads(sys.argv[2]))
-    if side == "ours":
+    if side == "threads":
+        from bench import threads
+
+        report = getattr(threads, name)(load)
+    elif side == "ours":
         import trio
 
         from bench import ours

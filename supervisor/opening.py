@@ -8,7 +8,7 @@ import httpx
 import trio
 
 from supervisor.config import Config
-from supervisor.core.background import open_background, require_trio
+from supervisor.core.background import open_background, refusing_plain_with, require_trio
 from supervisor.core.supervisor import Supervisor
 from supervisor.errors import ConfigError
 from supervisor.net.transport import Transport
@@ -70,6 +70,7 @@ async def run_supervisor(
                     await sinks.aclose()
 
 
+@refusing_plain_with
 @contextlib.asynccontextmanager
 @trio.lowlevel.enable_ki_protection
 async def open_supervisor(

@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 Recover = Literal["fail", "restart", "continue"]
 Message = dict[str, Any]
+# A sink's name or, in the library, its function of (info, chunks).
+SinkChoice = str | Callable[[Any, Any], object]
 
 _RESERVED_PARAMS = ("stream", "model", "messages", "n")
 COMMON_PARAMS = ("max_tokens", "temperature", "top_p", "stop", "seed", "reasoning_effort")
@@ -140,6 +142,12 @@ def names(value: Sequence[str]) -> tuple[str, ...]:
     if isinstance(value, list | tuple) and len(value) > _MAX_NAMES:
         raise Invalid(f"holds more than {_MAX_NAMES} names")
     return tuple(dict.fromkeys(structure(value, tuple[str, ...])))
+
+
+def _sinks(value: Sequence[SinkChoice]) -> tuple[SinkChoice, ...]:
+    if not isinstance(value, list | tuple):
+        raise Invalid("expected a list")
+    return (*names([each for each in value if not callable(each)]), *filter(callable, value))
 
 
 def parse_wait(value: float | str) -> float:
@@ -301,7 +309,7 @@ class Request(Generic[Value]):
     repetition: int | Literal["off"] | None = attrs.field(default=None, converter=parse_repetition)
     recover: Recover | None = None
     max_outage: float | None = attrs.field(default=None, converter=parse_wait)
-    sinks: Sequence[str] = attrs.field(default=(), converter=names)
+    sinks: Sequence[SinkChoice] = attrs.field(default=(), converter=_sinks)
     raw: bool = False
     store: bool | None = None
     label: str | None = attrs.field(default=None, converter=_label)
@@ -339,12 +347,14 @@ class Request(Generic[Value]):
             raise BadRequest(str(error)) from None
 
     def to_json(self) -> dict[str, Any]:
-        """The fields that are set, as plain JSON, without the key."""
+        """The fields that are set, as plain JSON, without the key or a sink's function."""
         fields = {
             name: list(value) if type(value) is tuple else value
             for name, value in zip(_WIRE_FIELDS, _wire_values(self), strict=True)
             if value is not None and (value or name not in _EMPTY_MEANS_UNSET)
         }
+        if self.sinks:
+            fields["sinks"] = [name for name in self.sinks if isinstance(name, str)]
         return fields | {"timeouts": limits} if (limits := self.timeouts.to_json()) else fields
 
 
@@ -365,7 +375,7 @@ class RequestFields(TypedDict, Generic[Value], total=False):
     repetition: int | Literal["off"] | None
     recover: Recover | None
     max_outage: float | str | None
-    sinks: Sequence[str] | None
+    sinks: Sequence[SinkChoice] | None
     raw: bool
     store: bool | None
     label: str | None

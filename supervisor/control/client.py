@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Unpack
 
 import attrs
@@ -19,8 +20,9 @@ from supervisor.control.client_protocol import (
     unreachable,
     went_away,
 )
-from supervisor.core.background import open_background, require_trio
-from supervisor.core.reading import Handle, Stream, not_stored
+from supervisor.control.relay import Relay
+from supervisor.core.background import open_background, refusing_plain_with, require_trio
+from supervisor.core.reading import Handle, Receiver, Stream, not_stored
 from supervisor.core.tracing import applications_headers
 from supervisor.errors import BadRequest, DaemonUnavailable, Refused
 from supervisor.request import Request, RequestFields
@@ -111,12 +113,10 @@ class Client:
             [accepted] = await daemon.receive(1)
             remote = _Remote(self, accepted["id"], daemon, owned=True, schema=request.class_schema)
             try:
-                yield Stream(remote, remote.receive, may_restart=request.recover == "restart")
+                async with _receiver(remote, request) as receiver:
+                    yield Stream(remote, receiver, may_restart=request.recover == "restart")
             finally:
-                if not remote.ended:
-                    remote.end_here("cancelled", "client", "cancelled by its client")
-                    daemon.close()
-                    await self._cancel(remote.id)
+                await remote.hang_up("cancelled", "client", "cancelled by its client")
 
     async def complete(
         self, prompt: str | Request[Value] | None = None, **fields: Unpack[RequestFields[Value]]
@@ -134,6 +134,11 @@ class Client:
     ) -> Handle[Value]:
         """Start a detached stream, which outlives this client."""
         given = _fields_of(request := Request.of(prompt, **fields))
+        if any(map(callable, request.sinks)):
+            raise BadRequest(
+                "sinks: a submitted stream outlives its client, and so cannot have a function as a"
+                " sink; name one of the daemon's, or use stream() or complete()"
+            )
         reply = await self.request("submit", **given, detach=True, idempotency_key=idempotency_key)
         return Handle(_Remote(self, reply["id"], None, owned=False, schema=request.class_schema))
 
@@ -148,9 +153,9 @@ class Client:
         # The result needs the earlier chunks too, and they may be gone once the stream has ended.
         async with self._send("attach", id=id) as daemon:
             remote = _Remote(self, id, daemon, owned=False, after=after)
-            yield Stream(remote, remote.receive, may_restart=False, resumed=after > 0)
+            yield Stream(remote, remote, may_restart=False, resumed=after > 0)
 
-    async def request(self, op: str, **fields: Any) -> dict[str, Any]:
+    async def request(self, /, op: str, **fields: Any) -> dict[str, Any]:
         """Send any operation that has one reply, such as `status`, and return that."""
         async with self._send(op, **fields) as daemon:
             return (await daemon.receive(1))[0]
@@ -203,6 +208,26 @@ class _Remote:
         seq = self._chunks[-1].seq if self._chunks else 0
         return self._note([End(seq=seq + 1, status=status, reason=reason, detail=detail)])
 
+    async def hang_up(self, status: Status, reason: Reason, detail: str) -> None:
+        """Unless the stream has ended, end it so here, and have the daemon cancel it."""
+        assert self._daemon is not None
+        if not self.ended:
+            self.end_here(status, reason, detail)
+            self._daemon.close()
+            await self._client._cancel(self.id)
+
+    @property
+    def end(self) -> End:
+        end = self._chunks[-1]
+        assert type(end) is End
+        return end
+
+    def fail(self, reason: Reason, detail: str, sink_errors: dict[str, str] | None = None) -> None:
+        """Overrule the daemon's `end`, for something that only this process knows."""
+        end = replace(self.end, status="failed", reason=reason, detail=detail, cause=None)
+        errors = end.sink_errors | (sink_errors or {})
+        self._chunks[-1] = replace(end, finish=None, finish_raw=None, sink_errors=errors)
+
     def cancel(self) -> None:
         if not self.ended:
             self._client._nursery.start_soon(self._client._cancel, self.id)
@@ -233,20 +258,25 @@ class _Remote:
             # Skipping a type of chunk that a later version made up leaves no hole in the result.
             self._chunks.append(Text(1, ""))
         self._chunks += batch
-        self.ended = type(batch[-1]) is End
         if self._schema and type(end := batch[-1]) is End and end.finish == "stop":
-            batch[-1] = self._chunks[-1] = self._judged(self._schema, end)
+            self._judge(self._schema)
+            batch[-1] = self.end
+        self.ended = type(batch[-1]) is End
         return batch
 
-    def _judged(self, schema: ClassSchema, end: End) -> End:
+    def _judge(self, schema: ClassSchema) -> None:
         """The daemon knows only the JSON Schema, so the class has its say here."""
         if (result := self.result()).refusal and not result.text:
-            return end
+            return
         self._conversion = schema.convert(result.text)
         if problem := self._conversion.problem:
-            end = replace(end, status="failed", reason="invalid", detail=problem)
-            return replace(end, finish=None, finish_raw=None)
-        return end
+            self.fail("invalid", problem)
+
+
+def _receiver(remote: _Remote, request: Request) -> AbstractAsyncContextManager[Receiver]:
+    if any(map(callable, request.sinks)):
+        return Relay(remote, request).open()
+    return contextlib.nullcontext(remote)
 
 
 def _past(after: int, batch: list[Chunk]) -> list[Chunk]:
@@ -265,6 +295,7 @@ def _fields_of(request: Request) -> dict[str, Any]:
     return request.to_json() | applications_headers()
 
 
+@refusing_plain_with
 @contextlib.asynccontextmanager
 async def connect(socket_path: str | os.PathLike[str] | None = None) -> AsyncIterator[Client]:
     """Reach the daemon at `socket_path`, or else in the usual places."""

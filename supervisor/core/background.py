@@ -1,18 +1,50 @@
 """Tasks that work in the background: nurseries for context managers, and writing in groups."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NoReturn
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import attrs
 import trio
 
 from supervisor.errors import SupervisorError
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 def require_trio() -> None:
     if not trio.lowlevel.in_trio_task():
-        raise RuntimeError("stream-supervisor runs on Trio; start your code with trio.run(main)")
+        raise RuntimeError("this call is for Trio; on asyncio, use the one in supervisor.aio")
+
+
+class AsyncOnly(AbstractAsyncContextManager[T, None]):
+    """Tells plain code where to go."""
+
+    def __enter__(self) -> NoReturn:
+        raise RuntimeError("this needs `async with`; in plain code, use the one in supervisor.sync")
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+class _Delegating(AsyncOnly[T]):
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+
+    def __aenter__(self) -> Coroutine[Any, Any, T]:
+        return self._manager.__aenter__()
+
+    def __aexit__(self, *error: Any) -> Any:
+        return self._manager.__aexit__(*error)
+
+
+def refusing_plain_with(
+    function: Callable[P, AbstractAsyncContextManager[T]],
+) -> Callable[P, AbstractAsyncContextManager[T, None]]:
+    return functools.wraps(function)(lambda *args, **kwargs: _Delegating(function(*args, **kwargs)))
 
 
 @contextlib.asynccontextmanager

@@ -24,6 +24,10 @@ _STORE_COPIES = 2
 _NEVER_DROPPED = (Retry, ToolCall, Opaque)
 
 
+def block_has_ended() -> Exception:
+    return trio.ClosedResourceError("the stream's block has ended; see its .result")
+
+
 class StreamLog:
     """Owns a stream's chunks. A chunk's `seq` is its place here, and the `end` comes last.
 
@@ -254,7 +258,7 @@ class Cursor:
 
     def _last_batch(self) -> list[Chunk]:
         if self.is_closed:
-            raise trio.ClosedResourceError("the stream's block has ended; see its .result")
+            raise block_has_ended()
         if self.end is None:
             raise Refused("draining", "the stream stays queued until the next start")
         if self._gave_end:

@@ -13,9 +13,12 @@ from supervisor.result import Result, StreamError, is_hole
 from supervisor.typed import Value
 
 T = TypeVar("T")
+R = TypeVar("R", bound="Receiver")
 
-# Gives the next batch, never empty, or raises `trio.EndOfChannel`.
-Receive = Callable[[], Awaitable[Sequence[Chunk]]]
+
+class Receiver(Protocol):
+    async def receive(self) -> Sequence[Chunk]:
+        """The next batch, never empty, or `trio.EndOfChannel`. A cancel loses nothing."""
 
 
 class Source(Protocol):
@@ -23,6 +26,9 @@ class Source(Protocol):
 
     @property
     def id(self) -> str: ...
+
+    @property
+    def ended(self) -> bool: ...
 
     def cancel(self) -> None: ...
 
@@ -50,8 +56,8 @@ class _Repeatedly(Generic[T]):
 class Chunks:
     """An async iterator of chunks. It checkpoints once per batch, and a cancel loses nothing."""
 
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
         self._rest: Iterator[Chunk] = iter(())
         self._last: Chunk | None = None
 
@@ -62,7 +68,7 @@ class Chunks:
         for chunk in self._rest:
             return chunk
         try:
-            batch = await self._receive()
+            batch = await self._receiver.receive()
         except trio.EndOfChannel:
             raise self._ending() from None
         self._rest, self._last = iter(batch), batch[-1]
@@ -81,7 +87,7 @@ class Chunks:
         if rest := list(self._rest):
             return rest
         try:
-            batch = await self._receive()
+            batch = await self._receiver.receive()
         except trio.EndOfChannel:
             raise self._ending() from None
         self._last = batch[-1]
@@ -123,9 +129,9 @@ class Stream(Chunks, Handle[Value]):
     completed."""
 
     def __init__(
-        self, source: Source, receive: Receive, *, may_restart: bool, resumed: bool = False
+        self, source: Source, receiver: Receiver, *, may_restart: bool, resumed: bool = False
     ) -> None:
-        Chunks.__init__(self, receive)
+        Chunks.__init__(self, receiver)
         Handle.__init__(self, source)
         self._may_restart = may_restart
         # A reader who resumes may hold text from before.
@@ -161,3 +167,19 @@ class Stream(Chunks, Handle[Value]):
         if isinstance(self._last, End) and self._last.status == "completed":
             return StopAsyncIteration()
         return StreamError(self.result)
+
+
+# For the bridges, whose readers are not on Trio.
+
+
+def replace_receiver(chunks: Chunks, wrap: Callable[[Receiver], R]) -> R:
+    chunks._receiver = wrapped = wrap(chunks._receiver)
+    return wrapped
+
+
+def replace_source(handle: Handle, wrap: Callable[[Source], Source]) -> None:
+    handle._source = wrap(handle._source)
+
+
+def next_in_hand(chunks: Chunks) -> Chunk | None:
+    return next(chunks._rest, None)

@@ -6,7 +6,7 @@ import logging
 import math
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol, TypedDict, TypeVar, cast
 
 import attrs
 import trio
@@ -14,7 +14,6 @@ import trio
 from supervisor.chunks import End
 from supervisor.config import Overflow, positive
 from supervisor.core.log import SinkCursor, StreamLog
-from supervisor.core.plan import Plan
 from supervisor.core.reading import Chunks
 from supervisor.core.records import SinkTotals
 from supervisor.errors import SupervisorError
@@ -24,10 +23,12 @@ from supervisor.wire.failures import Failure
 
 logger = logging.getLogger("supervisor.sinks")
 
+CAPACITY, PATIENCE = 256, 30
+
 
 @attrs.frozen
-class StreamInfo:
-    """What a sink is told of its stream. `request` has no key."""
+class StreamFacts:
+    """What a sink of any kind is told of its stream. `request` has no key."""
 
     id: str
     owner: str | None
@@ -35,15 +36,12 @@ class StreamInfo:
     # Parsed, a request can take twenty times the room, so that waits until a sink asks.
     _encoded: bytes = attrs.field(repr=False)
     _cursor: SinkCursor = attrs.field(repr=False)
+    _wait_for_end: Callable[[], Awaitable[End | None]] = attrs.field(repr=False)
 
     @property
     def end(self) -> End | None:
         """The stream's `end` as soon as there is one, however many chunks are still to be read."""
         return self._cursor.end
-
-    async def wait_for_end(self) -> End | None:
-        """Wait for `end`. None means that the stream was set aside for the next daemon."""
-        return await self._cursor.wait_for_end()
 
     @functools.cached_property
     def request(self) -> Request:
@@ -54,7 +52,34 @@ class StreamInfo:
         return self.request.metadata
 
 
+class StreamInfo(StreamFacts):
+    """What an async sink is told of its stream."""
+
+    async def wait_for_end(self) -> End | None:
+        """Wait for `end`. None means that the stream was set aside for the next daemon."""
+        return await self._wait_for_end()
+
+
+Facts = TypeVar("Facts", bound=StreamFacts)
+
+
+def bridged_info(info: StreamInfo, kind: type[Facts], run: Callable[..., Awaitable[Any]]) -> Facts:
+    """`info` for a sink that is not on Trio, and waits for what is by `run(async_function)`."""
+    wait = functools.partial(run, info.wait_for_end)
+    return kind(info.id, info.owner, info.label, info._encoded, info._cursor, wait)
+
+
 SinkFunction = Callable[[StreamInfo, Chunks], Awaitable[None]]
+
+
+class SinkOptions(TypedDict, total=False):
+    """The keywords of `add_sink`, for type checkers."""
+
+    capacity: int
+    overflow: Overflow
+    patience: float | str
+    required: bool
+    default: bool
 
 
 def _callable(function: SinkFunction) -> SinkFunction:
@@ -77,11 +102,38 @@ class Sink:
     totals: SinkTotals
 
 
+def own_sinks(request: Request) -> list[Sink]:
+    """The functions among a request's `sinks`. They are required, so that a caller who has the end
+    knows that they took everything."""
+    return [
+        Sink(
+            name=getattr(function, "__name__", type(function).__name__),
+            function=cast(SinkFunction, function),
+            capacity=CAPACITY,
+            overflow="block",
+            patience=PATIENCE,
+            required=True,
+            default=False,
+            totals=SinkTotals(),
+        )
+        for function in request.sinks
+        if callable(function)
+    ]
+
+
+class Described(Protocol):
+    """What sinks need of a stream's plan."""
+
+    owner: str | None
+    label: str | None
+    encoded: bytes
+
+
 class SinkTask:
     """Owns one sink's run for one stream: its cursor, its cancel scope and its error."""
 
     def __init__(
-        self, sink: Sink, plan: Plan, log: StreamLog, abort: Callable[[Failure], None]
+        self, sink: Sink, plan: Described, log: StreamLog, abort: Callable[[Failure], None]
     ) -> None:
         self.sink = sink
         self.cursor = SinkCursor(log, sink.capacity, sink.overflow)
@@ -91,8 +143,10 @@ class SinkTask:
         self.error: str | None = None
         self.has_exited = False
         self._abort = abort
-        self._info = StreamInfo(log.id, plan.owner, plan.label, plan.encoded, self.cursor)
-        self._chunks = Chunks(self.cursor.receive)
+        self._info = StreamInfo(
+            log.id, plan.owner, plan.label, plan.encoded, self.cursor, self.cursor.wait_for_end
+        )
+        self._chunks = Chunks(self.cursor)
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -173,7 +227,9 @@ class StreamSinks:
         self._tasks: list[SinkTask] = []
         self._grace_ends = math.inf
 
-    def start(self, nursery: trio.Nursery, plan: Plan, turns: trio.CapacityLimiter | None) -> None:
+    def start(
+        self, nursery: trio.Nursery, plan: Described, turns: trio.CapacityLimiter | None
+    ) -> None:
         """With `turns`, each sink waits for one of those before it is called."""
         sinks, self._unstarted = self._unstarted, []
         for sink in sinks:

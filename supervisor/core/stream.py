@@ -85,6 +85,10 @@ class StreamTask:
     def has_place(self) -> bool:
         return self._place.seat is not None
 
+    @property
+    def ended(self) -> bool:
+        return self.log.is_closed
+
     def resume_after(self, earlier: list[Chunk]) -> None:
         """Take up the log that an earlier daemon left."""
         self.log.items += earlier

@@ -32,7 +32,7 @@ from supervisor.core.records import (
 )
 from supervisor.core.scheduler import Scheduler
 from supervisor.core.schema import SchemaChecker
-from supervisor.core.sink import Sink, SinkFunction
+from supervisor.core.sink import CAPACITY, PATIENCE, Sink, SinkFunction, own_sinks
 from supervisor.core.stream import Shared, StreamTask
 from supervisor.core.tracing import Tracer
 from supervisor.errors import BadRequest, ConfigError, Refused
@@ -92,7 +92,7 @@ class Supervisor:
         del prompt, fields
         cursor = Cursor(task.log, capacity=READER_CAPACITY)
         try:
-            yield Stream(task, cursor.receive, may_restart=task.plan.recover == "restart")
+            yield Stream(task, cursor, may_restart=task.plan.recover == "restart")
         finally:
             cursor.close()
             await task.leave()
@@ -131,9 +131,9 @@ class Supervisor:
         name: str,
         function: SinkFunction,
         *,
-        capacity: int = 256,
+        capacity: int = CAPACITY,
         overflow: Overflow = "block",
-        patience: float | str = 30,
+        patience: float | str = PATIENCE,
         required: bool = False,
         default: bool = True,
     ) -> None:
@@ -295,10 +295,12 @@ class Supervisor:
         overhead: int = 0,
     ) -> StreamTask:
         await trio.lowlevel.checkpoint_if_cancelled()
-        for name in request.sinks:
-            if name not in self._sinks:
-                raise BadRequest(unknown("sink", name, self._sinks))
         sinks = [s for name, s in self._sinks.items() if s.default or name in request.sinks]
+        if request.sinks:
+            for name in request.sinks:
+                if isinstance(name, str) and name not in self._sinks:
+                    raise BadRequest(unknown("sink", name, self._sinks))
+            sinks += own_sinks(request)
         plan = Plan(
             request,
             self._endpoints,

@@ -12,6 +12,12 @@ import trio
 
 READ_SIZE = 128 * 1024
 
+# Where Trio is another loop's guest, this has that loop call a function whenever a descriptor is
+# readable. Trio would wait for it in a thread, and each read would cost a trip between the two.
+host_watcher = trio.lowlevel.RunVar[
+    Callable[[int, Callable[[], None]], contextlib.AbstractContextManager[None]] | None
+]("host_watcher", None)
+
 
 class Poller:
     """One task that reads for every socket.
@@ -34,15 +40,21 @@ class Poller:
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> NoReturn:
-        fd, select = self._selector.fileno(), self._selector.select
+        fd = self._selector.fileno()
+        if watch := host_watcher.get():
+            with watch(fd, self._read_all):
+                await trio.sleep_forever()
         while True:
             await trio.lowlevel.wait_readable(fd)
-            for key, _ in select(0):
-                key.data.on_readable()
+            self._read_all()
 
     def close(self) -> None:
         trio.lowlevel.notify_closing(self._selector.fileno())
         self._selector.close()
+
+    def _read_all(self) -> None:
+        for key, _ in self._selector.select(0):
+            key.data.on_readable()
 
 
 _WRITE_SIZE = 256 * 1024

@@ -138,7 +138,7 @@ def test_outside_trio():
         async with supervise():
             pass
 
-    with pytest.raises(RuntimeError, match=r"trio\.run"):
+    with pytest.raises(RuntimeError, match=r"supervisor\.aio"):
         asyncio.run(main())
 
 

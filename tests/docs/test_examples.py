@@ -1,11 +1,16 @@
+import functools
 import os
+import re
+import signal
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import trio
 
 from supervisor.testing import MockUpstream, call_tool, cut, say, stall
+from tests.harness.daemon import PATIENCE, eventually
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -45,6 +50,47 @@ async def test_race(run, daemon, nursery):
     slow, quick = [await nursery.start(MockUpstream(turn).serve) for turn in ([stall()], "Red")]
     daemon.configure(slow, f'[upstreams.quick]\nurl = "{quick}/v1"\nmodel = "m"')
     assert (await run("race.py")).stdout == b"quick: Red\n"
+
+
+async def test_typed_answer(run, daemon, nursery):
+    mock = MockUpstream('{"stars": 2, "complaints": ["slow", "loud"]}')
+    daemon.configure(await nursery.start(mock.serve))
+    assert (await run("typed_answer.py", "Slow and loud")).stdout == b"** slow, loud\n"
+    assert "complaints" in str(mock.requests[0].json["response_format"])
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+async def test_fastapi_app_under_uvicorn(loop, daemon, nursery):
+    mock = MockUpstream([say("One\n", "two")], ["Half", cut()], [say("Endless"), stall()])
+    daemon.configure(await nursery.start(mock.serve))
+    argv = [sys.executable, "-W", "error", "-m", "uvicorn", "fastapi_app:app", "--port", "0"]
+    with (log := daemon.home / "uvicorn").open("w") as file:
+        start = functools.partial(
+            trio.run_process,
+            [*argv, "--loop", loop, "--ws", "none", "--no-access-log"],
+            cwd=EXAMPLES,
+            env=os.environ | {"STREAMSUP_CONFIG": str(daemon.config)},
+            stderr=file,
+        )
+        uvicorn = await nursery.start(start)
+    [url] = await eventually(lambda: re.findall(r"running on (\S+)", log.read_text()))
+
+    async with httpx.AsyncClient(base_url=url, timeout=PATIENCE) as browser:
+        assert "EventSource" in (await browser.get("/")).text
+        whole, half = [(await browser.get("/ask?prompt=Hi")).text for _ in range(2)]
+    assert re.findall("data: (.*)", whole) == ['"One\\n"', '"two"', '""']
+    assert "event: end" in half and "truncated" in half
+    async with await trio.open_tcp_stream("127.0.0.1", httpx.URL(url).port) as tab:
+        await tab.send_all(b"GET /ask?prompt=Hi HTTP/1.1\r\nhost: here\r\n\r\n")
+        while b"Endless" not in await tab.receive_some():
+            pass
+        assert mock.active == 1
+    await eventually(lambda: not mock.open_connections)
+
+    uvicorn.send_signal(signal.SIGINT)
+    assert await uvicorn.wait() == 0
+    assert "Application shutdown complete" in log.read_text()
+    assert all(line.startswith("INFO") for line in log.read_text().splitlines()), log.read_text()
 
 
 async def test_virtual_time(run):

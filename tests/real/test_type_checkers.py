@@ -44,6 +44,38 @@ async def use(api: supervisor.Supervisor | supervisor.Client) -> supervisor.Resu
     print(end.finish == "lenght")  # wrong
     print(end.cause == "ratelimit")  # wrong
     return result
+
+
+async def on_asyncio(config: supervisor.Config) -> None:
+    async def sink(info: supervisor.StreamInfo, chunks: supervisor.Chunks) -> None: ...
+
+    async with supervisor.aio.open_supervisor(config) as sup, supervisor.aio.connect() as client:
+        sup.add_sink("sink", sink, capacity=1)
+        assert_type(sup.statistics(limit=1), supervisor.Statistics)
+        assert_type((await sup.complete("Hi", schema=Review, sinks=[sink])).value, Review)
+        assert_type((await client.complete("Hi", schema=Table)).value, Table)
+        assert_type((await sup.complete("Hi")).value, Any)
+        assert_type((await (await sup.submit("Hi", schema=Review, owner="a")).wait()).value, Review)
+        async with client.stream(supervisor.Request(prompt="Hi", schema=Review)) as stream:
+            assert_type(stream.result.value, Review)
+        await client.complete("Hi", owner="a")  # wrong
+        await sup.complete("Hi", sytem="Be brief")  # wrong
+
+
+def in_plain_code(config: supervisor.Config) -> None:
+    def sink(info: supervisor.sync.SyncStreamInfo, chunks: supervisor.sync.SyncChunks) -> None: ...
+
+    with supervisor.sync.open_supervisor(config) as sup, supervisor.sync.connect() as client:
+        sup.add_sink("sink", sink, required=True)
+        assert_type(sup.complete("Hi", schema=Review, sinks=[sink]).value, Review)
+        assert_type(client.complete("Hi", schema=Table).value, Table)
+        assert_type(sup.complete("Hi").value, Any)
+        assert_type(client.submit("Hi", schema=Review, idempotency_key="a").wait().value, Review)
+        with sup.stream("Hi", schema=Review) as stream:
+            assert_type(next(stream.text()), str)
+            assert_type(stream.result.value, Review)
+        print(sup.complete("Hi", schema=Review).value.starz)  # wrong
+        sup.add_sink("sink", sink, capacty=1)  # wrong
 """
 
 

@@ -1,0 +1,308 @@
+"""The library on asyncio and uvloop. The core runs as a guest of your event loop."""
+
+import asyncio
+import atexit
+import contextlib
+import contextvars
+import functools
+import os
+import signal
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager
+from types import FrameType
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+
+import outcome
+import trio
+
+from supervisor import opening
+from supervisor.bridge import Block, Front, Portal, calling, closed, now
+from supervisor.control import client
+from supervisor.control.client import Client
+from supervisor.core.background import AsyncOnly
+from supervisor.core.reading import Chunks, Handle, Stream
+from supervisor.core.sink import SinkFunction, SinkOptions, StreamInfo, bridged_info
+from supervisor.core.supervisor import Supervisor
+from supervisor.errors import SupervisorError
+from supervisor.net.connection import host_watcher
+from supervisor.typed import Value
+
+__all__ = ["AsyncioClient", "AsyncioSupervisor", "connect", "open_supervisor"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+# Each of these makes a call for asyncio of one for Trio, with its signature and its docstring.
+
+
+def _opening(
+    function: Callable[P, AbstractAsyncContextManager[Any, None]], front: Callable[[Portal, Any], T]
+) -> Callable[P, AbstractAsyncContextManager[T, None]]:
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> AbstractAsyncContextManager[T, None]:
+        return _Entered(None, function(*args, **options), front)
+
+    return call
+
+
+def _streaming(
+    method: Callable[Concatenate[Any, P], AbstractAsyncContextManager[Stream[Value]]],
+) -> Callable[Concatenate[Front, P], AbstractAsyncContextManager[Stream[Value], None]]:
+    @functools.wraps(method)
+    def call(self: Front, /, *args: P.args, **fields: P.kwargs) -> "_Entered[Stream[Value]]":
+        manager = self._portal.stream(self._bind(method, *args, **fields))
+        return _Entered(self._portal, manager, lambda portal, stream: stream)
+
+    return call
+
+
+def _awaiting(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[Front, P], Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def call(self: Front, /, *args: P.args, **fields: P.kwargs) -> T:
+        return await self._portal.run(self._bind(method, *args, **fields))
+
+    return call
+
+
+def _submitting(
+    method: Callable[Concatenate[Any, P], Awaitable[Handle[Value]]], *, is_ours: bool
+) -> Callable[Concatenate[Front, P], Coroutine[Any, Any, Handle[Value]]]:
+    @functools.wraps(method)
+    async def call(self: Front, /, *args: P.args, **fields: P.kwargs) -> Handle[Value]:
+        return await self._portal.submit(self._bind(method, *args, **fields), is_ours=is_ours)
+
+    return call
+
+
+class AsyncioSupervisor(Front):
+    """A `Supervisor` for the tasks of one asyncio loop."""
+
+    stream = _streaming(Supervisor.stream)
+    complete = _awaiting(Supervisor.complete)
+    submit = _submitting(Supervisor.submit, is_ours=True)
+    remove_sink = calling(Supervisor.remove_sink)
+    statistics = calling(Supervisor.statistics)
+
+    def add_sink(self, name: str, function: SinkFunction, **options: Unpack[SinkOptions]) -> None:
+        """Run `function(info, chunks)` in an asyncio task for each stream from now on."""
+        calling(Supervisor.add_sink)(self, name, self._portal.sink(function), **options)
+
+
+class AsyncioClient(Front):
+    """A `Client` for the tasks of one asyncio loop."""
+
+    stream = _streaming(Client.stream)
+    complete = _awaiting(Client.complete)
+    submit = _submitting(Client.submit, is_ours=False)
+    attach = _streaming(Client.attach)
+    request = _awaiting(Client.request)
+
+
+open_supervisor = _opening(opening.open_supervisor, AsyncioSupervisor)
+connect = _opening(client.connect, AsyncioClient)
+
+
+class _Entered(AsyncOnly[T]):
+    # Not a generator. A loop that shuts down closes all of those at once, whatever holds what.
+    def __init__(
+        self,
+        portal: Portal | None,
+        manager: AbstractAsyncContextManager[U],
+        wrap: Callable[[Portal, U], T],
+    ) -> None:
+        self._portal = portal
+        self._manager = manager
+        self._wrap = wrap
+
+    async def __aenter__(self) -> T:
+        portal = self._portal or await _Guest.of_this_loop()
+        self._block = Block(portal, self._manager)
+        try:
+            return self._wrap(portal, await self._block.enter())
+        except BaseException:
+            await self._block.stop()
+            raise
+
+    async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        try:
+            if kind is None:
+                await self._block.leave()
+        finally:
+            await self._block.stop()
+
+
+class _LoopBell:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def ring(self) -> None:
+        while self._waiters:
+            if not (waiter := self._waiters.pop()).done():
+                waiter.set_result(None)
+
+    def wait(self) -> asyncio.Future[None]:
+        if self._waiters:
+            self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
+        self._waiters.append(waiter := self._loop.create_future())
+        return waiter
+
+
+_this_thread = threading.local()
+
+
+class _Guest(Portal):
+    """Owns Trio's run on one loop. A thread can have only one, which all that is open shares."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = asyncio.get_running_loop()
+        self._stopped = asyncio.Event()
+        self._is_stepping = False
+        self._keeper = self._close_with_the_loop()
+        now(anext(self._keeper))
+        # Trio would take over a default handler, and then keep Ctrl-C from the host.
+        if (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ):
+            signal.signal(signal.SIGINT, self._interrupt)
+        trio.lowlevel.start_guest_run(
+            self.main,
+            run_sync_soon_threadsafe=lambda tick: self._loop.call_soon_threadsafe(self._step, tick),
+            run_sync_soon_not_threadsafe=lambda tick: self._loop.call_soon(self._step, tick),
+            done_callback=self.note_stopped,
+            host_uses_signal_set_wakeup_fd=True,
+        )
+        host_watcher.set(self._watch)
+
+    @classmethod
+    async def of_this_loop(cls) -> "_Guest":
+        if trio.lowlevel.in_trio_task():
+            raise RuntimeError(
+                "this call is for asyncio; on Trio, use the one in supervisor itself"
+            )
+        loop = asyncio.get_running_loop()
+        while guest := getattr(_this_thread, "guest", None):
+            assert isinstance(guest, _Guest)
+            if guest._loop is not loop:
+                break
+            if not guest.is_closed:
+                return guest
+            await guest._stopped.wait()
+        if trio.lowlevel.in_trio_run():
+            raise RuntimeError(
+                "Trio is in use in this thread, as by a supervisor that another event loop or a "
+                "parent process left open; close that, or use another thread"
+            )
+        _this_thread.guest = guest = cls()
+        return guest
+
+    def new_bell(self) -> _LoopBell:
+        return _LoopBell(self._loop)
+
+    def soon(self, function: Callable[..., object], *args: Any) -> None:
+        if self._stopped.is_set():
+            raise trio.RunFinishedError
+        if self.problem() is None:
+            function(*args)
+        else:
+            self._loop.call_soon_threadsafe(function, *args)
+
+    def call(self, function: Callable[[], T]) -> T:
+        if self._stopped.is_set():
+            raise closed()
+        self.check_caller()
+        return function()
+
+    def problem(self) -> str | None:
+        # `get_running_loop` would make a system call, for every read.
+        if getattr(_this_thread, "guest", None) is self or self._stopped.is_set():
+            return None
+        return "use this only on the event loop that opened it; supervisor.sync is for threads"
+
+    async def call_sink(self, function: SinkFunction, info: StreamInfo, chunks: Chunks) -> None:
+        async def run() -> None:
+            await function(bridged_info(info, StreamInfo, self.run), chunks)
+
+        def start() -> None:
+            tasks.append(self._loop.create_task(run(), name=f"a sink of {info.id}"))
+            tasks[0].add_done_callback(lambda _: done.set())
+
+        tasks: list[asyncio.Task[None]] = []
+        done = trio.Event()
+        # An eager task factory would run it within this Trio task, were it started from here.
+        self._loop.call_soon(start, context=contextvars.copy_context())
+        try:
+            await done.wait()
+        except trio.Cancelled:
+            self._loop.call_soon(lambda: tasks[0].cancel())
+            with trio.CancelScope(shield=True):
+                await done.wait()
+            if not tasks[0].cancelled():
+                # Or asyncio would log it, with a message that could quote the model.
+                tasks[0].exception()
+            raise
+        if tasks[0].cancelled():
+            raise SupervisorError("its task was cancelled")
+        # `SystemExit` and `KeyboardInterrupt` have already gone through the loop.
+        if error := tasks[0].exception():
+            raise error if isinstance(error, Exception) else SupervisorError(repr(error))
+
+    def note_stopped(self, ending: outcome.Outcome[Any]) -> None:
+        super().note_stopped(ending)
+        _this_thread.guest = None
+        self._stopped.set()
+        # It is running already if the loop's shutdown is what stopped us.
+        with contextlib.suppress(RuntimeError):
+            now(self._keeper.aclose())
+        if signal.getsignal(signal.SIGINT) == self._interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def close_at_exit(self) -> None:
+        if not (self._loop.is_closed() or self._loop.is_running()):
+            self.cancel_all()
+            self._loop.run_until_complete(self._stopped.wait())
+
+    async def _close_with_the_loop(self) -> AsyncGenerator[None, None]:
+        """Closing its generators is the only notice that a loop gives of shutting down."""
+        try:
+            yield
+        finally:
+            self.cancel_all()
+            await self._stopped.wait()
+
+    @contextlib.contextmanager
+    def _watch(self, fd: int, on_readable: Callable[[], None]) -> Iterator[None]:
+        self._loop.add_reader(fd, self._step, on_readable)
+        try:
+            yield
+        finally:
+            self._loop.remove_reader(fd)
+
+    def _step(self, function: Callable[[], object]) -> None:
+        self._is_stepping = True
+        try:
+            function()
+        finally:
+            self._is_stepping = False
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        """Ctrl-C as Python has it, but never in the middle of the core's work."""
+        if not self._is_stepping:
+            raise KeyboardInterrupt
+        self._loop.call_soon_threadsafe(signal.default_int_handler, number, None)
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    if guest := getattr(_this_thread, "guest", None):
+        guest.close_at_exit()
+
+
+os.register_at_fork(after_in_child=lambda: vars(_this_thread).clear())

@@ -1,0 +1,226 @@
+"""The bridges in the programs that people have, and what they leave behind there."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import trio
+
+import supervisor
+from supervisor import Refused, aio, sync
+from supervisor.testing import MockUpstream, say, stall
+from tests.bridges.ways import LOOPS, WAYS, config_for, sockets_to
+from tests.harness.daemon import PATIENCE
+from tests.harness.streams import outcome
+
+BRIDGES = [name for name in WAYS if name != "trio"]
+
+
+@pytest.fixture(scope="module")
+def url(elsewhere):
+    turns = {"stall": [say("a"), stall()], "paced": [say(*"abcdefghij", every=0.08)]}
+    return elsewhere.serve(
+        MockUpstream(lambda request: turns.get(request.json["messages"][-1]["content"], "Hello"))
+    )
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing(url, monkeypatch):
+    def state():
+        return signal.getsignal(signal.SIGINT), signal.set_wakeup_fd(-1), sys.get_asyncgen_hooks()
+
+    # Trio keeps an idle worker for ten seconds, in case it is wanted again.
+    monkeypatch.setattr("trio._core._thread_cache.IDLE_TIMEOUT", 0.01)
+    before, threads = state(), set(threading.enumerate())
+    yield
+    assert (state(), sockets_to(url), trio.lowlevel.in_trio_run()) == (before, 0, False)
+    for thread in set(threading.enumerate()) - threads:
+        assert thread.name.startswith("Trio thread")
+        thread.join(PATIENCE)
+        assert not thread.is_alive()
+
+
+async def ask(way, url):
+    async with way.open(url) as sup:
+        assert (await sup.complete("Hi")).text == "Hello"
+
+
+@pytest.mark.parametrize("name", BRIDGES)
+def test_two_at_once_and_one_after_another(name, url):
+    async def main():
+        async with contextlib.AsyncExitStack() as later:
+            async with way.open(url) as first:
+                second = await later.enter_async_context(way.open(url))
+                assert (await first.complete("Hi")).text == "Hello"
+            assert (await second.complete("Hi")).text == "Hello"
+        await ask(way, url)
+        await way.together(*[again_and_again] * 3)
+
+    async def again_and_again():
+        for _ in range(3):
+            await ask(way, url)
+
+    way = WAYS[name]
+    way.run(main)
+    way.run(lambda: ask(way, url))
+
+
+def test_one_in_each_thread(url):
+    async def main(way):
+        async with way.open(url) as sup:
+            all_open.wait(PATIENCE)
+            return (await sup.complete("Hi")).text
+
+    ways = [*WAYS.values()] * 2
+    all_open = threading.Barrier(len(ways))
+    with concurrent.futures.ThreadPoolExecutor(len(ways)) as pool:
+        texts = pool.map(lambda way: way.run(lambda: main(way)), ways)
+        assert list(texts) == ["Hello"] * len(ways)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_the_hosts_signal_handlers_and_plain_calls_still_work(loop, url):
+    async def main():
+        signalled = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, signalled.set)
+        async with aio.open_supervisor(config_for(url)) as sup:
+            await ask(WAYS["threads"], url)
+            with pytest.raises(RuntimeError, match=r"supervisor\.sync is for threads"):
+                await asyncio.to_thread(asyncio.run, sup.complete("Hi"))
+            signal.raise_signal(signal.SIGUSR1)
+            await signalled.wait()
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGUSR1)
+
+    LOOPS[loop].run(main)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_that_shuts_down_closes_what_was_left_open(loop, url):
+    async def main():
+        sup = await aio.open_supervisor(config_for(url)).__aenter__()
+        stream = await sup.stream("stall").__aenter__()
+        await anext(stream)
+        return sup, stream
+
+    sup, stream = LOOPS[loop].run(main)
+    assert stream.result.end.status == "cancelled"
+    with pytest.raises(Refused, match="has ended"):
+        LOOPS[loop].run(lambda: sup.complete("Hi"))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_generator_that_is_dropped_closes_its_socket(loop, url):
+    async def texts(sup):
+        async with sup.stream("stall") as stream:
+            async for text in stream.text():
+                yield text
+
+    async def main():
+        async with way.open(url) as sup:
+            async for _ in texts(sup):
+                break
+            await way.until(lambda: not sockets_to(url) and len(asyncio.all_tasks()) == 1)
+
+    way = LOOPS[loop]
+    way.run(main)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_busy_loop_causes_no_false_timeout(loop, url):
+    async def hog():
+        while True:
+            # Longer than every limit below. Sleeping holds the loop, and spares the CPU.
+            time.sleep(0.24)  # noqa: ASYNC251
+            await asyncio.sleep(0.06)
+
+    async def one(sup, delay):
+        await asyncio.sleep(delay)
+        limits = dict.fromkeys(["connect", "first_token", "idle", "stall"], 0.2)
+        return (await sup.complete("paced", timeouts=limits)).text
+
+    async def main():
+        async with aio.open_supervisor(config_for(url)) as sup:
+            await sup.complete("Hi")
+            busy = asyncio.create_task(hog())
+            texts = await asyncio.gather(*(one(sup, 0.24 + n * 0.003) for n in range(20)))
+            assert texts == ["abcdefghij"] * 20
+            with pytest.raises(supervisor.StreamError) as caught:
+                await sup.complete("stall", timeouts={"idle": 0.05})
+            assert caught.value.result.end.reason == "idle"
+            busy.cancel()
+
+    LOOPS[loop].run(main)
+
+
+def test_another_thread_can_cancel_a_read_that_blocks(url):
+    with sync.open_supervisor(config_for(url)) as sup, sup.stream("stall") as stream:
+        next(stream)
+        canceller = threading.Thread(target=stream.cancel)
+        canceller.start()
+        assert next(stream).status == "cancelled"
+        canceller.join()
+
+
+def test_a_plain_sink_cannot_be_async_or_end_the_supervisor(url):
+    async def not_plain(info, chunks):
+        pass
+
+    with sync.open_supervisor(config_for(url)) as sup:
+        with pytest.raises(supervisor.BadRequest, match="plain function"):
+            sup.add_sink("sink", not_plain)
+        for sink in (lambda *args: not_plain(*args), lambda *args: sys.exit()):
+            with pytest.raises(supervisor.StreamError) as caught:
+                sup.complete("Hi", sinks=[sink])
+            assert outcome(caught.value.result) == ("failed", "sink")
+
+
+def test_the_wrong_module_names_the_right_one(url):
+    async def enter(manager):
+        async with manager:
+            pass
+
+    for name, argument in [("open_supervisor", config_for(url)), ("connect", "/nowhere")]:
+        on_trio, on_asyncio, plain = (getattr(m, name) for m in (supervisor, aio, sync))
+        for function in (on_trio, plain):
+            with pytest.raises(RuntimeError, match=r"supervisor\.aio"):
+                asyncio.run(enter(function(argument)))
+        for function in (on_trio, on_asyncio):
+            with pytest.raises(RuntimeError, match=r"supervisor\.sync"), function(argument):
+                pass
+        with pytest.raises(RuntimeError, match="supervisor itself"):
+            trio.run(enter, on_asyncio(argument))
+
+
+PROGRAM = """
+import os, sys, supervisor
+
+config = supervisor.Config(upstreams={"m": supervisor.Upstream(url=sys.argv[1], model="m")})
+print(sorted({"supervisor.aio", "supervisor.sync", "asyncio"} & set(sys.modules)), flush=True)
+
+never_closed = supervisor.sync.open_supervisor(config)
+sup = never_closed.__enter__()
+sup.add_sink("last", lambda info, chunks: print(list(chunks)[-1].reason, flush=True))
+sup.submit("stall")
+if os.fork() == 0:
+    try:
+        sup.complete("Hi")
+    except RuntimeError as error:
+        print("fork" in str(error))
+    with supervisor.sync.open_supervisor(config) as own:
+        print(own.complete("Hi").text)
+    sys.exit()
+os.wait()
+"""
+
+
+def test_a_script_that_forks_and_never_closes(url):
+    argv = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PROGRAM, f"{url}/v1"]
+    done = subprocess.run(argv, capture_output=True, text=True, env=os.environ, timeout=PATIENCE)
+    assert (done.stdout.split(), done.stderr) == (["[]", "True", "Hello", "shutdown"], "")
