@@ -20,6 +20,7 @@ from supervisor.chunks import (
 from supervisor.config import (
     Config as Config,
     Limits as Limits,
+    Price as Price,
     RetryPolicy as RetryPolicy,
     Upstream as Upstream,
     load_config as load_config,

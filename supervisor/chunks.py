@@ -123,12 +123,14 @@ class Gap(_Chunk, frozen=True, tag="gap"):
 
 @attrs.frozen
 class Usage:
-    """Token counts. Input includes the cached tokens, and output the reasoning tokens."""
+    """Token counts. Input includes the tokens read from a cache and those written to one, and
+    output the reasoning tokens."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
 
     @classmethod
     def sum(cls, usages: Iterable[Self | None]) -> Self | None:
@@ -169,12 +171,15 @@ class AttemptRecord:
     request_id: str | None = None
     usage: Usage | None = None
     dropped: tuple[str, ...] = ()
+    cost: float | None = None
+    cost_estimated: bool = False
 
 
 class End(_Chunk, frozen=True, kw_only=True, tag="end"):
     """How the stream ended. Always the last chunk, and sent exactly once.
 
-    `cause` sorts an upstream's failure for programs.
+    `cause` sorts an upstream's failure for programs. `cost` is in US dollars over all attempts,
+    and None if it is unknown. It is estimated if an attempt ended before its usage came.
     """
 
     type: ClassVar[Literal["end"]] = "end"
@@ -185,6 +190,8 @@ class End(_Chunk, frozen=True, kw_only=True, tag="end"):
     finish: Finish | None = None
     finish_raw: str | None = None
     usage: Usage | None = None
+    cost: float | None = None
+    cost_estimated: bool = False
     upstream: str | None = None
     model: str | None = None
     attempts: int = 0

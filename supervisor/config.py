@@ -133,6 +133,22 @@ def _delay(value: float | str | None) -> float | None:
     return None if value is None else parse_duration(value)
 
 
+def _dollars(_: object, field: "attrs.Attribute[Any]", value: float | None) -> None:
+    if value is not None and not 0 <= value < 1e15:
+        raise Invalid("expected US dollars, from zero up", field.name)
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class Price:
+    """US dollars per million tokens. Reading from a cache and writing to one cost as much as
+    other input, unless they are set."""
+
+    input: float = attrs.field(validator=_dollars)
+    output: float = attrs.field(validator=_dollars)
+    cached: float | None = attrs.field(default=None, validator=_dollars)
+    cache_write: float | None = attrs.field(default=None, validator=_dollars)
+
+
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class Upstream:
     """One server to stream from. `url` is its base URL, as the vendor's SDK takes it.
@@ -165,6 +181,7 @@ class Upstream:
     prefill: str | None = attrs.field(default=None, converter=_prefill)
     reasoning_tags: tuple[str, ...] | None = attrs.field(default=None, converter=_tags)
     stream: bool = True
+    price: Price | None = None
 
     def __attrs_post_init__(self) -> None:
         sources = (self.api_key, self.api_key_env, self.api_key_file, self.credential)

@@ -1,10 +1,11 @@
-"""Times, counts, owners and phases, as a person reads them."""
+"""Times, counts, money, owners and phases, as a person reads them."""
 
 import functools
+import math
 import pwd
 from typing import Any
 
-TOKENS = ("input", "cached", "output", "reasoning")
+TOKENS = ("input", "cached", "cache_write", "output", "reasoning")
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
@@ -17,6 +18,14 @@ def span(seconds: float | None) -> str:
         if seconds >= 3 * size:
             return f"{seconds / size:.0f}{unit}"
     return f"{seconds:.1f}s" if seconds < 9.95 else f"{seconds:.0f}s"
+
+
+def dollars(amount: float | None, *, is_estimate: bool = False) -> str:
+    """Such as `$12.34` or `~$0.00042`: two significant digits at least."""
+    if amount is None:
+        return "unknown"
+    places = max(2, 1 - math.floor(math.log10(amount))) if amount > 0 else 2
+    return f"{'~' * is_estimate}${amount:,.{places}f}"
 
 
 def count(number: int, noun: str) -> str:

@@ -86,6 +86,7 @@ class _Usage:
     by: Literal["user", "upstream", "model", "label"] = "upstream"
     since: float = attrs.field(default=30 * 86400, converter=parse_duration)
     after: str | None = None
+    every: int | None = _between(1, 2**31, None)
 
 
 class Session:
@@ -177,7 +178,9 @@ class Session:
 
     async def _usage(self, fields: dict[str, Any]) -> Reply:
         query = _arguments(fields, _Usage)
-        groups = await self._service.usage(self._viewer, query.by, query.since, query.after)
+        groups = await self._service.usage(
+            self._viewer, query.by, query.since, query.after, query.every
+        )
         return {"type": "usage", "by": query.by, "groups": groups}
 
     async def _reload(self, fields: dict[str, Any]) -> Reply:

@@ -3,12 +3,14 @@
 import contextlib
 from typing import Any, Protocol
 
+import attrs
 import httpx
 import trio
 
-from supervisor.chunks import AttemptRecord, Packed, Reason
+from supervisor.chunks import AttemptRecord, Packed, Reason, Usage
 from supervisor.core.clocks import AttemptClocks, Stage, timed_out
 from supervisor.core.plan import PreparedRequest
+from supervisor.core.prices import BYTES_PER_TOKEN, guess_tokens
 from supervisor.core.scheduler import Place
 from supervisor.core.tracing import Span
 from supervisor.net.exchange import Body
@@ -78,7 +80,8 @@ class Attempt:
         self._headers: dict[str, str] = {}
         self._error: Exception | None = None
         self._broken_by: str | None = None
-        self._is_concluded = False
+        self._is_concluded = self._was_sent = False
+        self._guessed_input: int | None = None
 
     @property
     def is_stopping(self) -> bool:
@@ -142,7 +145,39 @@ class Attempt:
             del error
         return None
 
+    def is_billed(self, reason: Reason | None) -> bool:
+        """Whether the upstream may have set to work on it. Nobody charges for a refusal."""
+        reply = self.reply
+        if reply.answers or reply.thoughts or reply.usage:
+            return True
+        is_refused = reason in ("connect", "http", "upstream") or (self.status or 0) >= 300
+        return (self._was_sent or self.status is not None) and not is_refused
+
+    def cost(self) -> tuple[float | None, bool]:
+        """Dollars so far if it is billed, or None if unknown; and whether that is an estimate."""
+        if (tariff := self.request.tariff) is None:
+            return None, False
+        reply = self.reply
+        usage = reply.usage or Usage()
+        # Some providers count as they go, and only their last word covers the whole answer.
+        is_estimate = not (usage.input_tokens and (reply.finish_reason or reply.ended))
+        if is_estimate:
+            if self._guessed_input is None and not usage.input_tokens:
+                self._guessed_input = guess_tokens(self.request.body)
+            output = max(reply.answers + reply.thoughts, reply.written // BYTES_PER_TOKEN)
+            usage = attrs.evolve(
+                usage,
+                input_tokens=usage.input_tokens or self._guessed_input or 0,
+                output_tokens=max(usage.output_tokens, output),
+            )
+        rates = tariff(usage.input_tokens)
+        dollars = rates.cost(usage, reply.hour_cache_writes, reply.searches)
+        return dollars, is_estimate and dollars > 0
+
     def record(self, reason: Reason | None, origin: float) -> AttemptRecord:
+        cost, is_estimate = self.cost()
+        if cost and not self.is_billed(reason):
+            cost, is_estimate = 0.0, False
         ids = (self._headers[name][:200] for name in _REQUEST_ID_HEADERS if name in self._headers)
         return AttemptRecord(
             upstream=self.request.endpoint.name,
@@ -157,6 +192,8 @@ class Attempt:
             request_id=next(ids, None),
             usage=self.reply.usage,
             dropped=self.request.dropped,
+            cost=cost,
+            cost_estimated=is_estimate,
         )
 
     async def _exchange(self, transport: httpx.AsyncBaseTransport) -> None:
@@ -261,6 +298,7 @@ class Attempt:
         if event == CONNECTING:
             self.clocks.enter(Stage.CONNECTING)
         elif event in (SENDING, "http2.send_request_headers.started"):
+            self._was_sent = True
             self.clocks.enter(Stage.SENT)
 
 

@@ -11,6 +11,7 @@ import httpx
 import trio
 
 from supervisor.config import Config, Upstream, key_file, public_url, read_secret
+from supervisor.core.prices import PriceList
 from supervisor.errors import ConfigError
 from supervisor.net.exchange import check_header
 from supervisor.net.route import Route, basic_auth, choose_proxy, tls_context
@@ -38,6 +39,7 @@ class Endpoint:
     dialect: type[Dialect]
     limits: dict[str, float]
     route: Route
+    prices: PriceList
     key: str | None = attrs.field(repr=False)
     headers: dict[str, str] = attrs.field(repr=False)
     secrets: frozenset[str] = attrs.field(repr=False)
@@ -112,6 +114,7 @@ class Endpoints:
             dialect=DIALECTS[upstream.dialect],
             limits=upstream.timeouts.over(self.config.timeouts.over(DEFAULT_TIMEOUTS)).chosen(),
             route=Route(tls, proxy),
+            prices=PriceList(upstream, address),
             key=key,
             headers=headers,
             secrets=frozenset(secrets),

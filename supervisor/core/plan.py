@@ -13,6 +13,7 @@ import trio
 
 from supervisor.core.endpoint import Endpoint, Endpoints, redact
 from supervisor.core.health import Replica
+from supervisor.core.prices import Tariff
 from supervisor.core.scheduler import Demand, Target, roughly
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.exchange import check_header
@@ -67,6 +68,7 @@ class PreparedRequest:
     event_limit: int
     raw: bool
     repetition: int | None
+    tariff: Tariff | None
     dropped: tuple[str, ...] = ()
 
     def moved_to(self, other: Endpoint) -> "PreparedRequest | None":
@@ -174,6 +176,12 @@ class Plan:
     def model_at(self, name: str) -> str | None:
         return self._model if name == self.first else self.config.upstreams[name].model
 
+    def tariff_at(self, name: str) -> Tariff | None:
+        """The one that its translation has, or else the usual one."""
+        if known := self._prepared.get(name):
+            return known.tariff
+        return self._endpoints[name][0].prices.tariff(self.model_at(name), {})
+
     async def prepare(
         self,
         name: str,
@@ -267,6 +275,7 @@ class Plan:
             event_limit=self.config.limits.event_bytes,
             raw=request.raw,
             dropped=post.dropped,
+            tariff=endpoint.prices.tariff(call.model, post.body),
             repetition=None if repetition == "off" else repetition,
         )
 

@@ -67,6 +67,7 @@ class Recovery:
         # Of the last attempt: our word for its finish and the provider's, and the reason.
         self.finish: tuple[Finish | None, str | None] = None, None
         self._why_cut = ""
+        self._has_unknown_cost = False
         self._id = id
         self._plan = plan
         self._scheduler = scheduler
@@ -84,10 +85,19 @@ class Recovery:
     def continues(self) -> bool:
         return self.prefill != NO_PREFILL
 
+    @property
+    def cost(self) -> float | None:
+        """Dollars over all attempts. Where nothing has a price, not even a refusal reads as 0."""
+        if self._has_unknown_cost:
+            return None
+        costs = [record.cost for record in self.timeline if record.cost is not None]
+        return sum(costs, 0.0) if costs or self._plan.tariff_at(self._plan.first) else None
+
     def note(self, attempt: Attempt, failure: Failure | None, origin: float) -> None:
         """Record how an attempt ended, for this stream and for the others of its upstream."""
         reply, seat = attempt.reply, attempt.seat
-        self.timeline.append(attempt.record(failure.reason if failure else None, origin))
+        self.timeline.append(record := attempt.record(failure.reason if failure else None, origin))
+        self._has_unknown_cost |= record.cost is None and attempt.is_billed(record.reason)
         if attempt.is_heard:
             self.finish, self._why_cut = (
                 (cast(Finish, reply.finish_reason), reply.finish_raw),

@@ -371,7 +371,7 @@ class StreamTask:
     def _make_end(self, failure: Failure | None) -> End:
         recovery, clocks, (upstream, model) = self._recovery, self._race.clocks, self._target()
         finish, finish_raw = (None, None) if failure else recovery.finish
-        queued = self._time_queued()
+        queued, cost = self._time_queued(), recovery.cost
         return End(
             seq=len(self.log.items) + 1,
             status=failure.status if failure else "completed",
@@ -381,6 +381,8 @@ class StreamTask:
             finish=finish,
             finish_raw=finish_raw,
             usage=Usage.sum(record.usage for record in recovery.timeline),
+            cost=cost,
+            cost_estimated=bool(cost) and any(r.cost_estimated for r in recovery.timeline),
             upstream=upstream,
             model=model,
             attempts=len(recovery.timeline),

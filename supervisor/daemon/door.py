@@ -59,7 +59,7 @@ _OUTCOMES = {
 class Metrics(Collector):
     """Counts the streams that end from now on. It costs nothing per chunk.
 
-    Every label is a name from the config or a word of our own, never something a client wrote.
+    Every label is an owner, a name from the config or a word of our own. No client wrote one.
     """
 
     def __init__(self, supervisor: Supervisor) -> None:
@@ -78,6 +78,8 @@ class Metrics(Collector):
         self._streams = counter("streams", "Streams that have ended.", "status", "reason")
         self._retries = counter("retries", "Failed attempts that another followed.", "reason")
         self._tokens = counter("tokens", "Tokens, as upstreams report them.", "kind")
+        self._cost = counter("cost_dollars", "What attempts cost, where that is known.", "owner")
+        self._unpriced = counter("unknown_cost_streams", "Streams whose cost is unknown.")
         self._hedges = counter("hedges_lost", "Attempts stopped since their twin was quicker.")
         self._first_token = histogram("first_token_seconds", "From a request to its first content.")
         self._timings = {
@@ -116,7 +118,7 @@ class Metrics(Collector):
             self._retries.labels(upstream, reason)
         for name in attrs.fields_dict(Usage):
             self._tokens.labels(upstream, name.removesuffix("_tokens"))
-        for metric in (self._hedges, self._first_token, *self._timings.values()):
+        for metric in (self._unpriced, self._hedges, self._first_token, *self._timings.values()):
             metric.labels(upstream)
 
     def _count(self, event: Ended) -> None:
@@ -124,6 +126,8 @@ class Metrics(Collector):
         self._streams.labels(end.upstream, end.status, end.reason or end.finish).inc()
         for name, histogram in self._timings.items():
             histogram.labels(end.upstream).observe(getattr(end.timings, name))
+        if end.cost is None:
+            self._unpriced.labels(end.upstream).inc()
         last_start = max((attempt.started for attempt in end.timeline), default=0)
         for attempt in end.timeline:
             # A twin that failed while the other carried on was not followed by anything.
@@ -132,6 +136,8 @@ class Metrics(Collector):
                 self._hedges.labels(attempt.upstream).inc()
             elif was_followed:
                 self._retries.labels(attempt.upstream, attempt.reason).inc()
+            if attempt.cost is not None:
+                self._cost.labels(attempt.upstream, event.stream.owner).inc(attempt.cost)
             if attempt.first_token is not None:
                 self._first_token.labels(attempt.upstream).observe(attempt.first_token)
             for name, count in attrs.asdict(attempt.usage).items() if attempt.usage else ():

@@ -15,7 +15,6 @@ from supervisor.errors import Refused
 from supervisor.journal.room import Room
 from supervisor.locations import lasting_key
 
-FORMAT_VERSION = 1
 _NAME = "journal.db"
 _APPLICATION_ID = int.from_bytes(b"ssup")
 
@@ -25,6 +24,7 @@ _CHECK_WHOLE_BELOW = 32 << 20
 # As long as a stream's id, and half as long as a key.
 _VACANT = "-" * 16
 
+# Format 1. A new journal starts as this, and is migrated like an old one.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE streams (
@@ -84,13 +84,28 @@ CREATE TRIGGER count_changed AFTER UPDATE OF bytes ON streams WHEN new.bytes != 
     BEGIN UPDATE totals SET bytes = bytes + new.bytes - old.bytes; END;
 
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
 
-# Columns of `streams` that a journal gets when it is opened without them. They need no new format,
-# as they may be null, and a release that does not know one passes over it.
-_OPTIONAL_COLUMNS = {"fingerprint": "TEXT"}
+# What leads to each later format. In old records, a new column is null: unknown.
+_MIGRATIONS = {
+    2: """
+ALTER TABLE streams ADD COLUMN fingerprint TEXT;
+ALTER TABLE streams ADD COLUMN cache_write_tokens INTEGER;
+ALTER TABLE streams ADD COLUMN cost REAL /* in US dollars */;
+ALTER TABLE streams ADD COLUMN cost_estimated INTEGER;
+
+-- For budgets. It has running streams too, and does not depend on how long records are kept.
+CREATE TABLE spending (
+    owner TEXT NOT NULL,
+    day INTEGER NOT NULL,  -- since 1970, in UTC
+    dollars REAL NOT NULL,
+    PRIMARY KEY (day, owner)
+) WITHOUT ROWID;
+""",
+}
+FORMAT_VERSION = max(_MIGRATIONS)
 
 _SETTINGS = """
 PRAGMA journal_mode = WAL;
@@ -122,7 +137,7 @@ def open_connections(
             writer.executescript(
                 f"PRAGMA auto_vacuum = INCREMENTAL; {_SETTINGS} {_SCHEMA}" if is_new else _SETTINGS
             )
-            _add_columns(writer)
+            _migrate(writer)
             secret = lasting_key(state_dir / "requests.key")
             reader = stack.enter_context(_connect(path, "mode=ro"))
             # Reading opens its descriptors now, while there are some to be had.
@@ -142,11 +157,11 @@ def open_connections(
         yield writer, reader, room, secret
 
 
-def _add_columns(db: sqlite3.Connection) -> None:
-    present = {column["name"] for column in db.execute("PRAGMA table_info(streams)")}
-    for name, kind in _OPTIONAL_COLUMNS.items():
-        if name not in present:
-            db.execute(f"ALTER TABLE streams ADD COLUMN {name} {kind}")
+def _migrate(db: sqlite3.Connection) -> None:
+    """Each step is one transaction, so a crash leaves one whole format or the next."""
+    (found,) = db.execute("PRAGMA user_version").fetchone()
+    for version in range(found + 1, FORMAT_VERSION + 1):
+        db.executescript(f"BEGIN; {_MIGRATIONS[version]} PRAGMA user_version = {version}; COMMIT;")
 
 
 def check_journal(state_dir: Path) -> None:
@@ -175,6 +190,8 @@ def _inspect(path: Path) -> bool:
                 raise refuse("belongs to another program; choose another state_dir")
             if version > FORMAT_VERSION:
                 raise refuse(f"has format {version}, from a newer version; upgrade to read it")
+            if version < 1:
+                raise refuse(damaged(f"format {version}"))
             for table in ("streams", "content", "keys", "totals"):
                 db.execute(f"SELECT * FROM {table} ORDER BY rowid DESC LIMIT 1").fetchall()
             if path.stat().st_size < _CHECK_WHOLE_BELOW:

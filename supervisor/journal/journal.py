@@ -84,11 +84,11 @@ class Journal:
         return await self.database.read(queries.page, owner, before, limit)
 
     async def usage(
-        self, owner: str | None, by: str, since: float, after: str | None
+        self, owner: str | None, by: str, since: float, after: str | None, every: int | None
     ) -> list[dict[str, Any]]:
         await self.writer.settle()
         async with self._reporting:
-            tally = Tally(owner, by, since, after)
+            tally = Tally(owner, by, since, after, every)
             for start in await self.database.read(tally.steps):
                 await self.database.read(tally.add, start)
             return tally.result()

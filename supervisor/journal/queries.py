@@ -24,7 +24,7 @@ _MAX_INTEGER = 2**53
 
 _PLAIN = tuple(name for name in attrs.fields_dict(Record) if name != "end")
 TOKENS = tuple(attrs.fields_dict(Usage))
-COLUMNS = (*_PLAIN, "status", *TOKENS, "summary")
+COLUMNS = (*_PLAIN, "status", *TOKENS, "cost", "cost_estimated", "summary")
 
 
 def _from_row(row: sqlite3.Row) -> Record:
@@ -40,7 +40,8 @@ def _to_row(record: Record) -> tuple[Any, ...]:
     # The counts are the upstream's word, and SQLite refuses or overflows on absurd ones.
     tokens = [min(abs(getattr(usage, name)), _MAX_INTEGER) if usage else None for name in TOKENS]
     summary = msgspec.json.encode(end).decode() if end else None
-    return *(getattr(record, name) for name in _PLAIN), end and end.status, *tokens, summary
+    cost = (end.cost, end.cost_estimated) if end else (None, None)
+    return *(getattr(record, name) for name in _PLAIN), end and end.status, *tokens, *cost, summary
 
 
 _PUT_CONTENT = "INSERT OR REPLACE INTO content"

@@ -1,10 +1,11 @@
-"""Adding up tokens, a few records at a time so that other reads can come in between."""
+"""Adding up tokens and cost, a few records at a time so that other reads can come in between."""
 
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
+from supervisor.chunks import Status
 from supervisor.journal.queries import TOKENS, owned_by
 
 _MAX_GROUPS = 10_000
@@ -12,21 +13,36 @@ _RECORDS_PER_STEP = 2000
 
 _GROUPINGS = {"user": "owner", "upstream": "upstream", "model": "model", "label": "label"}
 
-# A token count is None if no stream of the group reported any.
+# A token count or a cost is None if it is known for no stream of the group.
 _FIGURES = {
     "streams": "count(*)",
-    "completed": "sum(status = 'completed')",
+    **{status: f"sum(status = '{status}')" for status in get_args(Status)},
     "unknown": "sum(input_tokens IS NULL)",
     **{name: f"iif(count({name}), CAST(total({name}) AS INTEGER), NULL)" for name in TOKENS},
+    "cost": "sum(cost)",
+    "cost_unknown": "sum(cost IS NULL)",
+    "cost_estimated": "sum(cost_estimated IS TRUE)",
 }
-Figures = list[int | None]
+Figures = list[float | None]
+
+# Of the time that leads each name in a series, so that names sort by it.
+_DIGITS = 12
 
 
 class Tally:
-    """The groups that come first by name past `after`, and one sum for all that follow them."""
+    """The groups that come first by name past `after`, and one sum for all that follow them.
 
-    def __init__(self, owner: str | None, by: str, since: float, after: str | None) -> None:
-        self._owner, self._column, self._since, self._after = owner, _GROUPINGS[by], since, after
+    With `every`, a name has a group for each period of so many seconds.
+    """
+
+    def __init__(
+        self, owner: str | None, by: str, since: float, after: str | None, every: int | None
+    ) -> None:
+        self._owner, self._since, self._after, self._every = owner, since, after, every
+        self._column = _GROUPINGS[by]
+        if every is not None:
+            start = f"printf('%0{_DIGITS}d', CAST(created AS INTEGER) / :every * :every)"
+            self._column = f"({start} || ifnull(' ' || {self._column}, ''))"
         self._groups: dict[str | None, Figures] = {}
         self._rest: Figures | None = None
         # Once there are too many groups, the last name that is still among them.
@@ -56,6 +72,7 @@ class Tally:
                 "since": self._since,
                 "after": self._after,
                 "last": self._last,
+                "every": self._every,
             },
         ).fetchone()
         for is_rest, group, figures in msgspec.json.decode(found):
@@ -70,6 +87,9 @@ class Tally:
 
     def result(self) -> list[dict[str, Any]]:
         groups = [_group(name, self._groups[name]) for name in self._names()]
+        for group in groups if self._every else ():
+            start, space, name = group["name"].partition(" ")
+            group |= {"start": int(start), "name": name if space else None}
         if self._rest is not None:
             groups.append(_group("(the rest)", self._rest) | {"after": self._last})
         return groups

@@ -85,7 +85,11 @@ class Store(Protocol):
         """Ended streams, newest first, and the `before` that gives the next page."""
 
     async def usage(
-        self, owner: str | None, by: str, since: float, after: str | None
+        self, owner: str | None, by: str, since: float, after: str | None, every: int | None
     ) -> list[dict[str, Any]]:
         """Totals for the names past `after`, in order. If there are too many, the last group adds
-        up all that are left, and has the `after` that gives those."""
+        up all that are left, and has the `after` that gives those.
+
+        With `every`, each name has a group for each period of so many seconds in which it had
+        streams, with the Unix time of its `start`. They are in order of that first.
+        """

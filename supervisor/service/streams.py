@@ -174,9 +174,14 @@ class StreamService:
         await self.store.delete(stream.id)
 
     async def usage(
-        self, viewer: str | None, by: str, seconds: float, after: str | None
+        self,
+        viewer: str | None,
+        by: str,
+        seconds: float,
+        after: str | None,
+        every: int | None = None,
     ) -> list[dict[str, Any]]:
-        return await self.store.usage(viewer, by, time.time() - seconds, after)
+        return await self.store.usage(viewer, by, time.time() - seconds, after, every)
 
     def _live(self, id: str, viewer: str | None) -> Record | None:
         stream = self.supervisor.record(id)

@@ -84,6 +84,8 @@ class ReplyBuilder:
         # Characters of text, and the bytes of everything else.
         self.characters = 0
         self._other_bytes = 0
+        # Those of them that the model did not write, or that are counted twice.
+        self._unwritten = 0
         # What Python takes on top of those.
         self._overhead = 0
         self.answers = 0
@@ -95,6 +97,8 @@ class ReplyBuilder:
         # Whether all that was answered is text, which is all that a prefill can carry.
         self.only_text = True
 
+        # What is billed apart from the usage: cache writes that last an hour, and web searches.
+        self.hour_cache_writes = self.searches = 0
         self._usage: Usage | _Counts | None = None
         self._content_at_finish = -1
         self._finishes_early = self._ended_in_thought = False
@@ -185,6 +189,7 @@ class ReplyBuilder:
     def hold(self, text: str) -> str:
         """Count `text`, which the dialect keeps for later, against the limit on output."""
         self._other_bytes += len(text)
+        self._unwritten += len(text)
         self._overhead += _CHUNK_OVERHEAD + _wide_bytes(text)
         return text
 
@@ -225,6 +230,11 @@ class ReplyBuilder:
         return self.characters + self._other_bytes
 
     @property
+    def written(self) -> int:
+        """The bytes of prose and tool calls so far."""
+        return self.size - self._unwritten
+
+    @property
     def resident(self) -> int:
         """An upper estimate of the memory that the output takes, beyond 100 bytes a chunk."""
         return self.size + self._overhead + _CHUNK_OVERHEAD * self.thoughts + self.tools.overhead
@@ -256,6 +266,7 @@ class ReplyBuilder:
 
     def raw(self, name: bytes, data: bytes) -> None:
         self._other_bytes += len(name) + len(data)
+        self._unwritten += len(name) + len(data)
         event = name.decode(errors="replace") or "message"
         text = data.decode(errors="replace")
         self._overhead += 2 * _CHUNK_OVERHEAD + _wide_bytes(event) + _wide_bytes(text)
@@ -405,11 +416,15 @@ def _wide_bytes(text: str) -> int:
     return 0 if text.isascii() else sys.getsizeof(text)
 
 
-def tally(input: int, output: int, cached: int, reasoning: int, total: int | None) -> Usage:
+def tally(
+    input: int, output: int, cached: int, reasoning: int, total: int | None, written: int = 0
+) -> Usage:
     """A usage that leaves out nothing that shows in its `total`."""
     hidden = max(0, (total or 0) - input - output)
-    if hidden == cached != reasoning:
-        return Usage(input + hidden, output, cached, reasoning)
-    if hidden:
-        return Usage(input, output + hidden, cached, reasoning or hidden)
-    return Usage(input, output + reasoning if reasoning > output else output, cached, reasoning)
+    if hidden and hidden in (cached, cached + written) and hidden != reasoning:
+        input += hidden
+    elif hidden:
+        output, reasoning = output + hidden, reasoning or hidden
+    elif reasoning > output:
+        output += reasoning
+    return Usage(input, output, cached, reasoning, written)

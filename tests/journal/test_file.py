@@ -6,11 +6,14 @@ import os
 import shutil
 import signal
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.daemon.scripted import finished, prompts, refused_start, text_of
+from supervisor.journal.database import FORMAT_VERSION, open_connections
+from tests.daemon.scripted import finished, prompts, refused_start, sql, text_of
 
 FIXTURES = Path(__file__).parent / "formats"
 
@@ -50,6 +53,68 @@ async def test_what_a_release_stored_reads_back_whole(daemon, mock):
     assert prompts(mock) == ["say later"]
 
 
+async def test_old_records_keep_their_usage_and_have_no_cost(daemon, mock):
+    path = restore(daemon)
+    execute(path, "DELETE FROM streams WHERE ended IS NULL")
+    [before] = sql(daemon, "SELECT count(*), sum(input_tokens), sum(output_tokens) FROM streams")
+    price = 'price = { input = 1, output = 2 }\n[journal]\nretain_records = "off"'
+    await daemon.start(mock.url, price)
+    [old] = (await daemon.ask(op="usage", since="off"))["groups"]
+    assert (old["streams"], old["input_tokens"], old["output_tokens"]) == before
+    assert (old["cost"], old["cost_unknown"], old["cache_write_tokens"]) == (None, before[0], None)
+    await finished(daemon, "say a b")
+    [both] = (await daemon.ask(op="usage", since="off"))["groups"]
+    assert (both["cost"], both["cost_unknown"]) == (pytest.approx(14e-6), before[0])
+
+
+# Opens a copy of a journal for each statement that opening runs, and is killed at that statement.
+KILLED_AT_EACH_STATEMENT = """
+import itertools, os, pathlib, shutil, signal, sqlite3, sys
+from supervisor.journal.database import open_connections
+
+def connect(*args, connect=sqlite3.connect, **options):
+    db = connect(*args, **options)
+    db.set_trace_callback(lambda sql: next(left) or os.kill(os.getpid(), signal.SIGKILL))
+    return db
+
+sqlite3.connect = connect
+for number in itertools.count():
+    copy = shutil.copytree(sys.argv[1], pathlib.Path(sys.argv[2], str(number)))
+    if os.fork() == 0:
+        left = itertools.count(number, -1)
+        with open_connections(copy):
+            os._exit(0)
+    if os.wait()[1] == 0:
+        break
+"""
+
+
+def test_a_kill_in_mid_migration_loses_nothing(tmp_path):
+    def contents(db):
+        tables = "streams", "content", "keys"
+        return [[dict(row) for row in db.execute(f"SELECT * FROM {name}")] for name in tables]
+
+    def connect(directory):
+        db = sqlite3.connect(directory / "journal.db")
+        db.row_factory = sqlite3.Row
+        return contextlib.closing(db)
+
+    (original := tmp_path / "original").mkdir()
+    with connect(original) as db:
+        db.executescript((FIXTURES / "1.sql").read_text())
+        before = contents(db)
+    script = [sys.executable, "-c", KILLED_AT_EACH_STATEMENT, original, tmp_path / "copies"]
+    subprocess.run(script, check=True)
+    left_at = set()
+    for copy in (tmp_path / "copies").iterdir():
+        with connect(copy) as db:
+            left_at.add(db.execute("PRAGMA user_version").fetchone()[0])
+        with open_connections(copy) as (_, db, _, _):
+            assert includes(contents(db), before)
+            assert db.execute("SELECT count(cost) FROM streams").fetchone()[0] == 0
+    assert left_at == {1, FORMAT_VERSION}
+
+
 async def test_keys_work_in_a_journal_without_fingerprints(daemon, mock):
     path = restore(daemon)
     execute(path, f"UPDATE streams SET idempotency_key = id, owner = 'uid:{os.getuid()}'")
@@ -76,7 +141,7 @@ def includes(new, old):
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [
-        (lambda path: execute(path, "PRAGMA user_version = 2"), "format 2, from a newer version"),
+        (lambda path: execute(path, "PRAGMA user_version = 9"), "format 9, from a newer version"),
         (lambda path: execute(path, "PRAGMA application_id = 0"), "another program"),
         (lambda path: path.write_bytes(b"not a database\n" * 99), "is damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:20_000]), "is damaged"),
@@ -100,7 +165,7 @@ async def test_a_newer_format_is_seen_even_if_only_the_wal_says_so(daemon, mock)
     path = restore(daemon)
     crashed = daemon.home / "crashed"
     with contextlib.closing(sqlite3.connect(path)) as db:
-        db.executescript("PRAGMA journal_mode = WAL; PRAGMA user_version = 2;")
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA user_version = 9;")
         shutil.copytree(daemon.state_dir, crashed)
     shutil.rmtree(daemon.state_dir)
     crashed.rename(daemon.state_dir)

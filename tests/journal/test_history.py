@@ -68,6 +68,13 @@ async def test_list_show_and_usage(daemon, mock):
         "output_tokens": sum(range(2, 18, 2)),
         "cached_tokens": 0,
         "reasoning_tokens": 0,
+        "cache_write_tokens": 0,
+        "timed_out": 0,
+        "failed": 1,
+        "cancelled": 0,
+        "cost": None,
+        "cost_unknown": 9,
+        "cost_estimated": 0,
     }
     assert (odd["streams"], odd["output_tokens"]) == (9, sum(range(1, 18, 2)))
     assert (await daemon.ask(op="usage", since=0))["groups"] == []

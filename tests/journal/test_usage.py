@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.cli.running import streamsup
 from tests.daemon.scripted import finished
 from tests.journal.test_file import execute
@@ -51,3 +53,39 @@ async def test_the_command_says_that_there_is_more(daemon, mock, monkeypatch):
     rest = await streamsup("usage", "--by", "label", "--after", "job 09999")
     names = [line.split()[1] for line in rest.out.splitlines()[1:]]
     assert (names, rest.err) == (["10000", "10001", "10002"], "")
+
+
+async def test_spending_and_outcomes_over_time(daemon, mock, monkeypatch):
+    free = f'[upstreams.free]\nurl = "{mock.url}/v1"\nmodel = "m"'
+    await daemon.start(mock.url, f"price = {{ input = 1000, output = 2000 }}\n{free}")
+    old = [await finished(daemon, prompt) for prompt in ("say a", "reject no")]
+    priced = await finished(daemon, "say a b", label="x y")
+    await finished(daemon, "say a", upstream="free")
+    await daemon.stop()
+    execute(
+        daemon.state_dir / "journal.db",
+        f"UPDATE streams SET created = 86400 * iif(id IN {tuple(old)}, 19000.5, 19002)",
+    )
+    daemon.config.write_text(daemon.config.read_text() + '[journal]\nretain_records = "off"')
+    await daemon.start()
+
+    async def series(by, *fields):
+        groups = (await daemon.ask(op="usage", by=by, since="off", every=86400))["groups"]
+        return [(g["start"] / 86400, g["name"], *(g[name] for name in fields)) for g in groups]
+
+    assert await series("upstream", "completed", "failed", "cost", "cost_unknown") == [
+        (19000, "mock", 1, 1, pytest.approx(0.012), 0),
+        (19002, "free", 1, 0, None, 1),
+        (19002, "mock", 1, 0, pytest.approx(0.014), 0),
+    ]
+    assert await series("label", "streams") == [
+        (19000, None, 2),
+        (19002, None, 1),
+        (19002, "x y", 1),
+    ]
+
+    monkeypatch.setenv("STREAMSUP_CONFIG", str(daemon.config))
+    lines = (await streamsup("usage", "--since", "off")).out.splitlines()
+    assert [line.split()[-1] for line in lines[:3]] == ["COST", "unknown", "$0.026"]
+    assert (await streamsup("usage", "--since", "off", "--by", "user")).out.count("$0.026+") == 1
+    assert "$0.014" in (await streamsup("show", priced)).out

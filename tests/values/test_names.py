@@ -11,7 +11,7 @@ from supervisor.chunks import unpack
 PUBLIC = """
     open_supervisor run_supervisor connect load_config register_dialect
     Supervisor Client Stream Handle Chunks StreamInfo Statistics Request Result
-    Config Upstream Timeouts RetryPolicy Limits Dialect Call Post
+    Config Upstream Timeouts RetryPolicy Limits Price Dialect Call Post
     Chunk Text Reasoning Refusal ToolDelta ToolCall Citation Opaque Raw Retry Gap End
     Usage Timings AttemptRecord
     SupervisorError StreamError Refused BadRequest ConfigError DaemonUnavailable

@@ -50,7 +50,7 @@ def test_anthropic_usage_is_overwritten_field_by_field():
     first = {"input_tokens": 1, "cache_read_input_tokens": 2, "cache_creation_input_tokens": 4}
     body = typed("message_start", message={"usage": first})
     body += typed("message_delta", usage={"output_tokens": 9, "input_tokens": None})
-    assert read("anthropic", body).out.usage == Usage(7, 9, 2)
+    assert read("anthropic", body).out.usage == Usage(7, 9, 2, cache_write_tokens=4)
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,8 @@ def _facts(stream: Reply) -> Iterator[tuple[str, Cell]]:
         if exits.was_timed(end):
             yield "timings", ", ".join(timings).replace("_", " ")
         counts = (f"{end['usage'][f'{kind}_tokens']:,} {kind}" for kind in wording.TOKENS)
-        yield "tokens", ", ".join(counts) if end["usage"] else "unknown"
+        yield "tokens", ", ".join(counts).replace("_", " ") if end["usage"] else "unknown"
+        yield "cost", wording.dollars(end["cost"], is_estimate=end["cost_estimated"])
         for sink, error in end["sink_errors"].items():
             yield "sink error", f"{sink}: {error}" if error else sink
     if stream["result"] is None:
@@ -195,9 +196,9 @@ def _part(part: object) -> str:
 @options.as_json
 @options.daemon
 def usage(by: str, since: str, after: str | None, as_json: bool, destination: Destination) -> None:
-    """Add up the tokens that ended streams used.
+    """Add up the tokens that ended streams used, and their cost.
 
-    Input includes the cached tokens, and output the reasoning tokens.
+    Input includes the cache's reads and writes, and output the reasoning tokens.
     """
     with destination.connect() as client:
         page = {} if after is None else {"after": after}
@@ -216,18 +217,29 @@ def usage(by: str, since: str, after: str | None, as_json: bool, destination: De
 
 def _print_usage(by: str, groups: list[Reply]) -> None:
     rows = [{by.upper(): group["name"], **_figures(group)} for group in groups]
+    is_priced = any(group["cost"] is not None for group in groups)
+    has_writes = any(group["cache_write_tokens"] for group in groups)
+    for row in rows:
+        if not has_writes:
+            del row["CACHE WRITE"]
+        if not is_priced:
+            del row["COST"]
     console = make_console()
     console.print(table(rows, numbers=_figures(groups[0]), elastic={by.upper()}))
-    if unknown := sum(group["unknown"] for group in groups):
-        streams = wording.count(unknown, "stream")
-        console.print(
-            f"\n{streams} reported no usage; + marks a total that lacks some.", style="dim"
-        )
+    notes = {"unknown": "reported no usage; + marks a total that lacks some"}
+    if is_priced:
+        notes["cost_unknown"] = "had no known price; + marks a cost that lacks some"
+        notes["cost_estimated"] = "ended before the usage came; ~ marks a cost with estimates"
+    counts = {words: sum(group[name] for group in groups) for name, words in notes.items()}
+    if lines := [f"{wording.count(n, 'stream')} {words}." for words, n in counts.items() if n]:
+        console.print("\n".join(["", *lines]), style="dim")
 
 
 def _figures(group: Reply) -> dict[str, Cell]:
     figures: dict[str, Cell] = {n.upper(): f"{group[n]:,}" for n in ("streams", "completed")}
     for kind in wording.TOKENS:
         tokens, mark = group[f"{kind}_tokens"], "+" if group["unknown"] else ""
-        figures[kind.upper()] = "unknown" if tokens is None else f"{tokens:,}{mark}"
-    return figures
+        heading = kind.upper().replace("_", " ")
+        figures[heading] = "unknown" if tokens is None else f"{tokens:,}{mark}"
+    cost = wording.dollars(group["cost"], is_estimate=group["cost_estimated"] > 0)
+    return figures | {"COST": cost + "+" * (0 < group["cost_unknown"] < group["streams"])}

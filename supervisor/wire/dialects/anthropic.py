@@ -74,8 +74,10 @@ class _Block(_AnthropicDelta, gc=False):
     input: Any = None
 
 
-class _OutputDetails(msgspec.Struct, gc=False):
+class _UsageDetails(msgspec.Struct, gc=False):
     thinking_tokens: Count | None = None
+    ephemeral_1h_input_tokens: Count | None = None
+    web_search_requests: Count | None = None
 
 
 class _AnthropicUsage(msgspec.Struct, gc=False):
@@ -83,17 +85,20 @@ class _AnthropicUsage(msgspec.Struct, gc=False):
     output_tokens: Count | None = None
     cache_creation_input_tokens: Count | None = None
     cache_read_input_tokens: Count | None = None
-    output_tokens_details: _OutputDetails | None = None
+    output_tokens_details: _UsageDetails | None = None
+    cache_creation: _UsageDetails | None = None
+    server_tool_use: _UsageDetails | None = None
     iterations: "list[_AnthropicUsage] | None" = None
     type: str | None = None
 
     def counted(self) -> Usage:
-        cached = self.cache_read_input_tokens or 0
+        cached, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
         own = Usage(
-            (self.input_tokens or 0) + (self.cache_creation_input_tokens or 0) + cached,
+            (self.input_tokens or 0) + written + cached,
             self.output_tokens or 0,
             cached,
-            (self.output_tokens_details or _OutputDetails()).thinking_tokens or 0,
+            (self.output_tokens_details or _UsageDetails()).thinking_tokens or 0,
+            written,
         )
         if not self.iterations:
             return own
@@ -285,6 +290,10 @@ class Anthropic(Dialect):
         if latest is not None:
             self._usage = updated(self._usage, latest)
             self.out.count_later(self._usage)
+            if latest.cache_creation:
+                self.out.hour_cache_writes = latest.cache_creation.ephemeral_1h_input_tokens or 0
+            if latest.server_tool_use:
+                self.out.searches = latest.server_tool_use.web_search_requests or 0
 
 
 def _default_limit(model: str, params: dict[str, Any]) -> int:

@@ -59,6 +59,9 @@ class _ChatDelta(msgspec.Struct, gc=False):
 class _ChatDetails(msgspec.Struct, gc=False):
     cached_tokens: Count | None = None
     reasoning_tokens: Count | None = None
+    cache_write_tokens: Count | None = None
+    # Qwen has this among the details, and gateways in front of Claude beside them.
+    cache_creation_input_tokens: Count | None = None
 
 
 class _ChatUsage(_ChatDetails, gc=False):
@@ -77,12 +80,15 @@ class _ChatUsage(_ChatDetails, gc=False):
         cached = (self.prompt_tokens_details or self).cached_tokens or self.cached_tokens
         cached = cached or self.prompt_cache_hit_tokens or self.cache_read_input_tokens
         reasoning = (self.completion_tokens_details or self).reasoning_tokens
+        details = self.prompt_tokens_details or self
+        written = details.cache_write_tokens or details.cache_creation_input_tokens
         return tally(
             self.prompt_tokens or self.input_tokens or 0,
             self.completion_tokens or self.output_tokens or 0,
             cached or self.num_cached_tokens or 0,
             reasoning or self.reasoning_tokens or 0,
             self.total_tokens,
+            written or self.cache_creation_input_tokens or 0,
         )
 
 

@@ -87,6 +87,7 @@ class _Item(msgspec.Struct):
 
 class _ResponsesDetails(msgspec.Struct):
     cached_tokens: Count | None = None
+    cache_write_tokens: Count | None = None
     reasoning_tokens: Count | None = None
     reason: str | None = None
 
@@ -329,6 +330,7 @@ class OpenAIResponses(Dialect):
                 (usage.input_tokens_details or _ResponsesDetails()).cached_tokens or 0,
                 (usage.output_tokens_details or _ResponsesDetails()).reasoning_tokens or 0,
                 usage.total_tokens,
+                (usage.input_tokens_details or _ResponsesDetails()).cache_write_tokens or 0,
             )
         if response.error:
             self.error(response.error)

@@ -1,0 +1,150 @@
+"""What tokens cost at an upstream: by its `price`, or else as genai-prices lists it."""
+
+import functools
+import importlib.util
+import re
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from supervisor.chunks import Usage
+from supervisor.config import Price, Upstream, public_url
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
+
+HOW_TO_PRICE = (
+    "set the upstream's price, or for a provider's own host: pip install"
+    " 'stream-supervisor[prices]'"
+)
+
+# The params by which a request can buy a dearer or a cheaper service.
+_TIER_PARAMS = ("service_tier", "speed")
+
+# A base64 picture, sound or document, which is billed by what it shows and not by its length.
+_MEDIA = re.compile(rb'(?:;base64,|"data":"|"images":\[")[A-Za-z0-9+/=]{200,}+')
+_LEAST_MEDIA_TOKENS = 1000
+_MEDIA_BYTES_PER_TOKEN = 200
+BYTES_PER_TOKEN = 4
+
+
+class Rates(NamedTuple):
+    """Dollars for a million of each."""
+
+    input: float
+    output: float
+    cached: float
+    cache_write: float
+    hour_cache_write: float
+    reasoning: float
+    request: float = 0.0
+    search: float = 0.0
+
+    def cost(self, usage: Usage, hour_cache_writes: int = 0, searches: int = 0) -> float:
+        cached, written = usage.cached_tokens, usage.cache_write_tokens
+        counts = (
+            usage.input_tokens - cached - written,
+            usage.output_tokens - usage.reasoning_tokens,
+            cached,
+            written - hour_cache_writes,
+            hour_cache_writes,
+            usage.reasoning_tokens,
+            1,
+            searches,
+        )
+        # The counts are the upstream's word, and no absurd one may earn a refund.
+        return sum([r * min(n, 2**53) for r, n in zip(self, counts, strict=True) if n > 0]) / 1e6
+
+
+# The rates of one model now, for a prompt of so many tokens.
+Tariff = Callable[[int], Rates]
+
+
+class PriceList:
+    """The prices at one server. Making the first for a host on HTTPS imports genai-prices."""
+
+    def __init__(self, upstream: Upstream, url: str) -> None:
+        self._own_model = upstream.model
+        self._own = _flat(upstream.price) if upstream.price else None
+        self._provider = _provider_at(public_url(url))
+
+    def tariff(self, model: str | None, params: Mapping[str, Any]) -> Tariff | None:
+        """None if the price is unknown. `price` is that of the upstream's own model, so for
+        another it counts only if nothing better is known."""
+        is_priced = self._own is not None and self._own_model in (None, model)
+        if is_priced or not (self._provider and model):
+            return self._own
+        if (listing := _listing(self._provider, model.lower())) is None:
+            return self._own
+        tier = {name: params[name] for name in _TIER_PARAMS if isinstance(params.get(name), str)}
+        return functools.partial(_listed_rates, listing, tier)
+
+
+def guess_tokens(request: bytes) -> int:
+    """Roughly how many tokens a request in JSON comes to."""
+    media = [match.end() - match.start() for match in _MEDIA.finditer(request)]
+    seen = sum(max(_LEAST_MEDIA_TOKENS, size // _MEDIA_BYTES_PER_TOKEN) for size in media)
+    return seen + (len(request) - sum(media)) // BYTES_PER_TOKEN
+
+
+def _flat(price: Price) -> Tariff:
+    cached = price.input if price.cached is None else price.cached
+    write = price.input if price.cache_write is None else price.cache_write
+    rates = Rates(price.input, price.output, cached, write, write, price.output)
+    return lambda _: rates
+
+
+def _provider_at(url: str) -> str | None:
+    """Only the host tells. By its name, a local `deepseek-r1` would be billed as DeepSeek's."""
+    if not url.startswith("https://") or not importlib.util.find_spec("genai_prices"):
+        return None
+    from genai_prices.data_snapshot import get_snapshot
+
+    for provider in get_snapshot().providers:
+        # Many patterns are open at the end, and would take `api.openai.com.lan`.
+        if (match := re.match(provider.api_pattern, url)) and not (
+            re.match(r"[\w.-]", url[match.end() :]) and match[0][-1] not in "./"
+        ):
+            return provider.id
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _listing(provider: str, model: str) -> "ModelInfo | None":
+    from genai_prices.data_snapshot import get_snapshot
+
+    snapshot = get_snapshot()
+    # Not `find_provider_model`, which remembers every name that a client makes up.
+    found = snapshot.find_provider(None, provider, None).find_model(
+        model, all_providers=snapshot.providers
+    )
+    # It lists some models with no price, and only some of those are free.
+    if found and (found.get_prices(datetime.now(UTC)).input_mtok or "free" in found.id):
+        return found
+    return None
+
+
+def _listed_rates(listing: "ModelInfo", tier: dict[str, str], input_tokens: int) -> Rates:
+    """`calc_price` would take a tenth of the time of a whole short request."""
+    prices = vars(listing.get_prices(datetime.now(UTC), tier))
+
+    def rate(name: str, otherwise: float = 0.0) -> float:
+        if (price := prices.get(name)) is None:
+            return otherwise
+        if hasattr(price, "tiers"):
+            steps = [step.price for step in price.tiers if input_tokens > step.start]
+            price = steps[-1] if steps else price.base
+        return float(price)
+
+    input, output = rate("input_mtok"), rate("output_mtok")
+    write = rate("cache_write_mtok", input)
+    return Rates(
+        input=input,
+        output=output,
+        cached=rate("cache_read_mtok", input),
+        cache_write=write,
+        hour_cache_write=rate("cache_write_1h_mtok", write),
+        reasoning=rate("output_reasoning_mtok", output),
+        request=1000 * rate("requests_kcount"),
+        search=1000 * rate("web_searches_kcount"),
+    )
