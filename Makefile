@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH := .cache/bench
 LITELLM := .cache/litellm
+GATEWAYS := .cache/gateways
 
 .PHONY: demo test test-real lint bench faults simulate soak fuzz
 
@@ -23,7 +24,7 @@ lint: $(VENV)/.installed-lint
 
 # ONLY="burst paced" picks scenarios, and AGAINST=main compares with a git revision instead of
 # the peers. Run these with nothing else busy.
-bench: $(BENCH)/.installed $(if $(AGAINST),,$(LITELLM)/.installed)
+bench: $(BENCH)/.installed $(if $(AGAINST),,$(LITELLM)/.installed $(GATEWAYS)/.installed)
 	$(BENCH)/bin/python -m bench $(if $(AGAINST),--against '$(AGAINST)') $(ONLY)
 
 faults: $(BENCH)/.installed $(LITELLM)/.installed
@@ -43,7 +44,7 @@ SECONDS ?= 120
 fuzz: $(VENV)/.installed-fuzz
 	$(VENV)/bin/python -m tests.fuzz.run $(SECONDS)
 
-$(VENV)/bin/python $(BENCH)/bin/python $(LITELLM)/bin/python:
+$(VENV)/bin/python $(BENCH)/bin/python $(LITELLM)/bin/python $(GATEWAYS)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/bin/python
@@ -58,6 +59,10 @@ $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/python
 $(BENCH)/.installed: pyproject.toml | $(BENCH)/bin/python
 	$(BENCH)/bin/pip install --quiet --upgrade --editable '.[http,otel]' \
 		aiohttp anthropic 'hypercorn<0.19' llm openai orjson psutil trustme uvloop
+	@touch $@
+
+$(GATEWAYS)/.installed: | $(GATEWAYS)/bin/python
+	$(GATEWAYS)/bin/pip install --quiet tensorzero==2026.6.0 vllm-router
 	@touch $@
 
 $(LITELLM)/.installed: | $(LITELLM)/bin/python

@@ -136,7 +136,7 @@ class Connection(asyncio.Protocol):
             head = f"HTTP/1.1 200 OK\r\ncontent-length: {len(body)}\r\n\r\n"
             self._transport.write((head + body).encode())
             return
-        if self._path == "/v1/traces":
+        if self._path in ("/v1/traces", "/health"):
             self._transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
             return
         if not (order := re.search(rb"events=\d+( \w+=\d+)*", b"".join(self._body))):

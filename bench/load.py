@@ -18,7 +18,10 @@ class Load:
     size: int = 0
     cjk: int = 0
     padding: int = 0
+    # Earlier turns of an agent, each a tool call and its result, of 4 kB.
+    turns: int = 0
     dialect: str = "openai"
+    model: str = "m"
     ca_file: str | None = None
     sinks: int = 0
     store: bool = False

@@ -7,9 +7,11 @@ import ssl
 import aiohttp
 import orjson
 
+from bench.formats import FORMATS
 from bench.load import Tally
 
 TOKEN = "sk-bench-token"
+AUTH = {"authorization": f"Bearer {TOKEN}"}
 
 
 async def measure(load, read):
@@ -70,17 +72,22 @@ async def anthropic_sdk(load):
 
 
 async def bare_aiohttp(load):
+    path, make_request, text_of = FORMATS[load.dialect]
+
+    @functools.cache
+    def body(load):
+        return orjson.dumps({"model": load.model, "stream": True, **make_request(load)})
+
     async def read(load, tally):
-        async with session.post(f"{load.url}/v1/chat/completions", json=question(load)) as response:
+        async with session.post(load.url + path, data=body(load)) as response:
+            assert response.ok, await response.text()
             async for line in response.content:
-                if line.startswith(b"data: {"):
-                    choices = orjson.loads(line[6:])["choices"]
-                    if choices and (text := choices[0]["delta"].get("content")):
-                        tally.add(text)
+                if line.startswith(b"data: {") and (text := text_of(orjson.loads(line[6:]))):
+                    tally.add(text)
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, ssl=trust(load)),
-        headers={"authorization": f"Bearer {TOKEN}"},
+        headers=AUTH | {"content-type": "application/json"},
         timeout=aiohttp.ClientTimeout(),
     ) as session:
         return await measure(load, read)

@@ -143,11 +143,15 @@ class Rig:
         return httpx.get(f"{self.url}/report", trust_env=False).json()["lag_ms"]
 
     @contextlib.contextmanager
-    def daemon(self, *, http=False, state_dir=None, traces=False):
+    def daemon(self, *, http=False, state_dir=None, traces=False, dialects=()):
         home, port = Path(tempfile.mkdtemp(dir=self.home)), free_port()
         (home / "config.toml").write_text(
             f'[daemon]\nsocket = "sock"\nstate_dir = "{state_dir or "state"}"\n'
             f'[upstreams.m]\nurl = "{self.url}/v1"\nmodel = "m"\n'
+            + "".join(
+                f'[upstreams.{name}]\ndialect = "{name}"\nurl = "{self.url}/v1"\nmodel = "m"\n'
+                for name in dialects
+            )
             + (f'[http]\nlisten = "127.0.0.1:{port}"\ntoken_env = "TOKEN"\n' if http else "")
         )
         argv, began = (

@@ -5,6 +5,7 @@ import statistics
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 PEERS = {"openai SDK", "anthropic SDK", "bare aiohttp loop", "LiteLLM proxy", "llm"}
+PEERS |= {"TensorZero", "vllm-router"}
 
 
 class Table:
