@@ -217,11 +217,7 @@ class Limits:
     event_bytes: int = _count(16 << 20)
     output_bytes: int = _count(64 << 20)
     reader_patience: float = attrs.field(default=300.0, converter=parse_duration)
-
-    @property
-    def bytes_in_transit(self) -> int:
-        """What all of a daemon's clients may have half sent, or left unread."""
-        return max(self.memory_bytes // 4, self.request_bytes)
+    reader_grace: float = attrs.field(default=5.0, converter=parse_duration)
 
 
 @attrs.frozen(kw_only=True, field_transformer=checked)

@@ -2,11 +2,9 @@
 
 import socket
 
-import trio
-
 from supervisor.errors import Refused
 from supervisor.service.clients import SMALL, ClientBuffers
-from supervisor.service.sockets import ClientSocket
+from supervisor.service.sockets import FIRST_READ, ClientSocket
 
 
 class LineSocket(ClientSocket):
@@ -27,27 +25,17 @@ class LineSocket(ClientSocket):
                 self._skip(end)
                 raise Refused("too_large", f"the line is over limits.request_bytes ({limit})")
             self._scanned = len(buffer)
-            if not await self._wait_for_more():
+            try:
+                size = min(max(len(buffer), FIRST_READ), SMALL)
+                if not self._add(await self.receive_some(size, held=len(buffer))):
+                    return self._take(len(buffer))
+            except Refused:
                 self._skip(end)
-                raise Refused("overloaded", "too many large requests are arriving; try again later")
-            if not self._fill():
-                return self._take(len(buffer))
+                raise
         return self._take(end + 1)
 
-    async def _wait_for_more(self) -> bool:
-        """False if the half-sent line had to be given up."""
-        if len(self._buffer) <= SMALL:
-            await trio.lowlevel.wait_readable(self.socket)
-            return True
-        with trio.CancelScope() as scope, self._clients.receiving(len(self._buffer), scope):
-            await trio.lowlevel.wait_readable(self.socket)
-        return not scope.cancel_called
-
-    def _fill(self) -> bool:
-        try:
-            data = self.socket.recv(SMALL)
-        except BlockingIOError:
-            return True
+    def _add(self, data: bytes) -> bool:
+        """False at the end."""
         if not data:
             return False
         if self._skipping:

@@ -17,15 +17,14 @@ from supervisor.core.background import open_background
 from supervisor.errors import Refused
 from supervisor.net.accepting import Hangups, accept_forever
 from supervisor.request import parse_object
+from supervisor.service.clients import IdleConnections
 from supervisor.service.streams import StreamService
 
 logger = logging.getLogger("supervisor.control")
 
 _NO_DESCRIPTORS = "out of file descriptors; raise LimitNOFILE, or lower limits.streams"
 
-# Seconds: of silence after which a connection gives way when descriptors are short; and
-# for clients to read their last replies at shutdown.
-_IDLE_ENOUGH = 1
+# Seconds for clients to read their last replies at shutdown.
 _LAST_REPLIES = 2
 
 
@@ -38,8 +37,7 @@ class ControlServer:
         self.reload = reload
         self.hangups = Hangups()
         self._reserve = Reserve()
-        # The connections that are between requests, and since when.
-        self._idle: dict[trio.CancelScope, float] = {}
+        self._idle = IdleConnections(service.clients)
         self._accepting = trio.CancelScope()
 
     async def serve(self, listener: socket.socket) -> None:
@@ -55,7 +53,7 @@ class ControlServer:
                         complaint=_NO_DESCRIPTORS,
                         make_room=self._make_room,
                     )
-                self._close_idle(0)
+                self._idle.close(idle_for=0)
                 clients.cancel_scope.relative_deadline = _LAST_REPLIES
 
     def stop(self) -> None:
@@ -71,14 +69,8 @@ class ControlServer:
 
     def _make_room(self) -> bool:
         self.service.supervisor.close_idle_connections()
-        self._close_idle(_IDLE_ENOUGH)
+        self._idle.close()
         return self._reserve.spend()
-
-    def _close_idle(self, seconds: float) -> None:
-        for scope, since in self._idle.items():
-            if since > trio.current_time() - seconds:
-                break
-            scope.cancel()
 
     async def _serve_client(self, sock: socket.socket) -> None:
         lines = LineSocket(sock, self.service.clients)
@@ -113,11 +105,11 @@ class ControlServer:
 
     async def _next_line(self, lines: LineSocket) -> bytes:
         with trio.CancelScope() as scope:
-            self._idle[scope] = trio.current_time()
+            self._idle.add(scope)
             try:
                 # Requests sent ahead are already here, and must not keep other clients waiting.
                 await trio.lowlevel.checkpoint()
                 return await lines.receive(self.service.supervisor.config.limits.request_bytes)
             finally:
-                del self._idle[scope]
+                self._idle.remove(scope)
         return b""

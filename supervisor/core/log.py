@@ -156,10 +156,12 @@ class Cursor:
         return self._log.resident
 
     @property
-    def about_to_free(self) -> int:
-        """The bytes of a live stream that this cursor held up, and has now abandoned."""
-        is_abandoned = self.is_closed and self._capacity < math.inf and not self._log.is_closed
-        return self.resident if is_abandoned else 0
+    def holds(self) -> int:
+        """The bytes that stay for this reader's sake. Once it is closed, those that are about to
+        go with the stream that it has abandoned."""
+        if self._log.is_closed:
+            return 0 if self.is_closed else self.resident
+        return self.resident if self._capacity < math.inf else 0
 
     @property
     def is_full(self) -> bool:

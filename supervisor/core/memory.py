@@ -4,6 +4,9 @@ Requests get at most half. No more streams start once three quarters are in use,
 quarter is there for the output of those that run. They take turns at seven eighths, which leaves
 room for one to finish, and once they have half for themselves: the process keeps that heap while
 their output is copied into replies.
+
+What is held for a daemon's clients comes back when they have read it, or turn out to be stuck. So
+it makes work wait, but never has it refused or ended.
 """
 
 import enum
@@ -62,9 +65,10 @@ class Memory:
         self.limit = limit
         self.used = 0
         self.running = 0
-        # Frees memory that clients are sitting on, until `used` is down to the given size.
+        # Frees memory that stuck clients are sitting on, until `used` is down to the given size.
         # Returns how much of that will take a moment to come off the count.
         self.reclaim: Callable[[float], int] = lambda size: 0
+        self.held_for_clients: Callable[[], int] = lambda: 0
         self.on_freed: Callable[[], None] = lambda: None
         self._requests = Shares()
         self._copies = 0
@@ -76,7 +80,7 @@ class Memory:
             raise Refused("too_large", f"the request needs over limits.memory_bytes ({self.limit})")
         requests = self._requests
         has_share = not requests.total or requests.admits(owner, size, self.limit // 2)
-        if not (has_share and self._fits(size, self.limit)):
+        if not (has_share and (self._fits(size, self.limit) or self._will_fit(size, self.limit))):
             raise Refused("overloaded", "limits.memory_bytes is used up; try again later")
         self.count_request(owner, size)
 
@@ -90,7 +94,9 @@ class Memory:
         self.used += size
 
     def can_start(self, size: int) -> bool:
-        return self._fits(size, 0.75 * self.limit) or not self.running
+        if self._fits(size, 0.75 * self.limit):
+            return True
+        return not self.running and (self.has_room() or not self._will_fit(0, self.limit))
 
     def has_room(self) -> bool:
         """Whether a stream may read ahead. The bar is high, as a queue cannot drain past it."""
@@ -99,6 +105,11 @@ class Memory:
     def may_grow(self, id: str, output: int) -> Growth:
         """When memory is short, streams with more than their share take turns to finish, and
         stop only if even that goes a quarter past the limit."""
+        if 16 * output * self.running > self.limit and any(
+            not self._fits(0, mark * self.limit) and self._will_fit(0, mark * self.limit)
+            for mark in (0.75, 0.875, 1.25)
+        ):
+            return Growth.WAIT
         has_room = self._fits(0, 0.875 * self.limit)
         is_modest = 4 * output * self.running <= self.limit
         if is_modest or (has_room and self.used - self._requests.total <= self.limit / 2):
@@ -123,3 +134,8 @@ class Memory:
             return True
         coming = self.reclaim(ceiling - size)
         return self.used - coming + size <= ceiling
+
+    def _will_fit(self, size: int, ceiling: float) -> bool:
+        """Whether it is only what is held for clients that stands in the way."""
+        held = self.held_for_clients()
+        return held > 0 and self.used - held + size <= ceiling

@@ -59,7 +59,6 @@ async def serve(launch: Launch) -> None:
             await daemon.apply(config)
             supervisor.subscribe(log_stream)
             supervisor.trace_with(tracer)
-            background.start_soon(daemon.service.clients.alarm.run)
             await journal.recover(supervisor)
 
             async with trio.open_nursery() as doors:

@@ -23,7 +23,6 @@ from supervisor.service.streams import Replay
 
 # Seconds of silence after which a half-sent body gives up its room.
 _PATIENCE = 60
-_LONGEST_READ = 256 * 1024
 
 SSE_COMMENT = b": keep-alive\n\n"
 # Without the second, nginx holds events back to fill its buffer.
@@ -95,7 +94,7 @@ class Exchange:
 
     async def skip_body(self) -> None:
         while not (self.request.is_complete or self.request.fault):
-            await self._receive()
+            await receive(self._client, self._parser)
             self.request.body.clear()
 
     async def reply(self, status: int, body: bytes | bytearray, content_type: str) -> None:
@@ -174,17 +173,14 @@ class Exchange:
 
     async def _wait_for_body(self) -> None:
         with trio.move_on_after(_PATIENCE):
-            with (
-                trio.CancelScope() as scope,
-                self._clients.receiving(len(self.request.body), scope),
-            ):
-                return await self._receive()
-            raise Refused("overloaded", "too many large bodies are arriving; try again")
+            return await receive(self._client, self._parser, held=len(self.request.body))
         raise Refused("request_timeout", f"no more of the body came for {_PATIENCE} s")
 
-    async def _receive(self) -> None:
-        size = min(self._parser.read_size, _LONGEST_READ)
-        self._parser.feed(await self._client.receive_more(size))
+
+async def receive(client: ClientSocket, parser: RequestParser, *, held: int | None = None) -> None:
+    if not (data := await client.receive_some(parser.read_size, held=held)):
+        raise ConnectionError("the peer has hung up")
+    parser.feed(data)
 
 
 @functools.lru_cache(1)

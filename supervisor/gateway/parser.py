@@ -11,11 +11,11 @@ import attrs
 import httptools
 
 from supervisor.errors import BadRequest, Refused
+from supervisor.service.sockets import FIRST_READ
 
 MAX_HEAD = 64 * 1024
 _MAX_HEADERS = 200
-# Whatever is read together with a head is in memory before anybody has agreed to take it.
-_FIRST_READ = 8 * 1024
+_LONGEST_READ = 256 * 1024
 
 
 @attrs.define
@@ -51,7 +51,12 @@ class RequestParser:
     @property
     def read_size(self) -> int:
         """How much to feed next, so that little is taken of a request that was sent ahead."""
-        return max(self._body_left, _FIRST_READ)
+        return min(max(self._body_left, FIRST_READ), _LONGEST_READ)
+
+    @property
+    def head_size(self) -> int:
+        """At most so much is held of a head that is not complete."""
+        return self._fruitless
 
     def feed(self, data: bytes) -> None:
         if self._open is not None and self._open.fault is not None:
@@ -62,7 +67,7 @@ class RequestParser:
                 data = self._parse(data)
         except httptools.HttpParserError as error:
             cause = error.__context__
-            self._fail(
+            self.fail(
                 Refused(cause.code, cause.message)
                 if isinstance(cause, Refused)
                 else BadRequest(f"this is not valid HTTP/1.1: {error}")
@@ -70,7 +75,7 @@ class RequestParser:
         else:
             # httptools collects a header until it ends, and skips padding, without telling us.
             if self._fruitless > 2 * MAX_HEAD:
-                self._fail(_too_large())
+                self.fail(_too_large())
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what has yet to be parsed."""
@@ -86,7 +91,7 @@ class RequestParser:
             return f"POST / HTTP/1.1\r\n{framing}\r\n\r\n".encode() + data[upgrade.args[0] :]
         return b""
 
-    def _fail(self, fault: Refused) -> None:
+    def fail(self, fault: Refused) -> None:
         if self._open is None:
             self._open = HttpRequest()
             self.requests.append(self._open)

@@ -12,10 +12,11 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from supervisor.core.background import open_background
-from supervisor.gateway.exchange import Exchange
+from supervisor.errors import Refused
+from supervisor.gateway.exchange import Exchange, receive
 from supervisor.gateway.parser import HttpRequest, RequestParser
 from supervisor.net.accepting import Hangups, accept_forever
-from supervisor.service.clients import ClientBuffers
+from supervisor.service.clients import ClientBuffers, IdleConnections
 from supervisor.service.sockets import ClientSocket
 
 logger = logging.getLogger("supervisor.gateway")
@@ -42,8 +43,7 @@ class HttpServer:
         self._answer = answer
         self._clients = clients
         self._accepting = trio.CancelScope()
-        # The connections that are between requests.
-        self._idle: set[trio.CancelScope] = set()
+        self._idle = IdleConnections(clients)
 
     async def serve(self, listener: socket.socket) -> None:
         """Serve until `stop`, and then for a moment, for the replies under way."""
@@ -57,8 +57,7 @@ class HttpServer:
                         connections,
                         complaint="HTTP clients have to wait: out of file descriptors",
                     )
-                for scope in self._idle:
-                    scope.cancel()
+                self._idle.close(idle_for=0)
                 connections.cancel_scope.relative_deadline = _LAST_REPLIES
 
     def stop(self) -> None:
@@ -97,11 +96,13 @@ class HttpServer:
         self._idle.add(scope)
         try:
             scope.relative_deadline = _KEEP_ALIVE
-            parser.feed(await client.receive_more(parser.read_size))
+            await receive(client, parser)
             if not parser.requests:
                 scope.relative_deadline = _HEAD
             while not parser.requests:
-                parser.feed(await client.receive_more(parser.read_size))
+                await receive(client, parser, held=parser.head_size)
+        except Refused as error:
+            parser.fail(error)
         finally:
             self._idle.remove(scope)
         scope.deadline = math.inf

@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import math
-from collections.abc import AsyncIterator
-from typing import Self
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 import attrs
 import trio
@@ -12,105 +12,128 @@ import trio
 from supervisor.config import Limits
 from supervisor.core.log import Cursor
 from supervisor.core.supervisor import Supervisor
-from supervisor.net.alarm import Alarm
 
 logger = logging.getLogger("supervisor")
 
-# One read or write's worth never has to be given up for other clients' sake.
-SMALL = 64 * 1024
+T = TypeVar("T")
 
-# Seconds for which a client must have been stuck to lose its reply to a shortage of memory.
-_STUCK = 0.2
+# One write's worth never has to wait for other clients' sake.
+SMALL = 64 * 1024
+# Resident bytes of a connection that has no stream.
+CONNECTION_OVERHEAD = 12 * 1024
+
 # Seconds for one that has given way to let go of what it held.
 _UNWINDING = 0.05
+# Seconds. A connection that is idle for less may have a request on its way.
+_IDLE_ENOUGH = 1
 
 
 @attrs.define(eq=False)
 class Stall:
-    """A context manager for one wait on a client. If it has to give way, `scope` is cancelled."""
+    """One wait on a client, for whom `size` bytes are held. After `grace` it is stuck."""
 
-    _buffers: "ClientBuffers"
     size: int
-    scope: trio.CancelScope
-    # The live stream that the client is reading, whose output stays in memory for its sake.
-    cursor: Cursor | None
-    is_reply: bool
-    since: float = math.inf
-
-    def __enter__(self) -> Self:
-        self._buffers.add(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._buffers.remove(self)
+    grace: float
+    is_reply: bool = False
+    # The stream that the client is reading, whose output stays in memory for its sake.
+    cursor: Cursor | None = None
+    since: float = attrs.field(factory=trio.current_time)
+    scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
 
 
 class ClientBuffers:
-    """Owns the count of half-sent requests and unread replies. It works while `alarm` runs.
+    """Owns the count of half-sent requests and unread replies, and decides who gives way.
 
-    Whoever has been stuck longest gives way: when these pass their share of the memory, when
-    the memory as a whole is short, and after `limits.reader_patience`.
+    A request can be sent again, so it gives way as soon as such requests pass their share. A reply
+    may be the only copy: work waits for a client that reads, and only one that is stuck loses it.
     """
 
     def __init__(self, supervisor: Supervisor) -> None:
-        self.alarm = Alarm(self._lose_patience)
         self._supervisor = supervisor
         self._memory = supervisor.memory
-        self._stalls: dict[Stall, None] = {}
-        self._large_size = 0
+        self._requests: dict[Stall, None] = {}
+        self._replies: set[Stall] = set()
+        self._stuck: dict[Stall, None] = {}
+        self._requests_size = self._large_replies_size = 0
         self._freed_at = -math.inf
         self._replying = trio.Lock()
         # Of clients that have just given way, whose streams are still to be cancelled.
         self._leaving: list[Cursor] = []
-        self._memory.reclaim = self._reclaim
+        self._memory.reclaim, self._memory.held_for_clients = self._reclaim, self._held
 
     @property
     def limits(self) -> Limits:
         return self._supervisor.config.limits
 
-    def receiving(self, size: int, scope: trio.CancelScope) -> Stall:
-        return Stall(self, size, scope, None, is_reply=False)
-
-    def sending(self, size: int, scope: trio.CancelScope, cursor: Cursor | None = None) -> Stall:
-        return Stall(self, size, scope, cursor, is_reply=True)
-
     @contextlib.asynccontextmanager
     async def turn_to_reply(self, size: int) -> AsyncIterator[None]:
         """For making a reply, which is not counted until it is sent. Large ones take turns."""
         async with self._replying if size > SMALL else contextlib.nullcontext():
-            while size > SMALL and (self._is_over_share() or trio.current_time() < self._freed_at):  # noqa: ASYNC110
+            while size > SMALL and (self._has_too_many_replies() or self._is_unwinding()):
+                self._reclaim(self._memory.limit)
                 await trio.sleep(_UNWINDING)
             yield
 
-    async def let_stalls_show(self) -> None:
-        """Call before admitting a request, lest it be refused for a client about to give way."""
-        if self._stalls and self._memory.used > 0.875 * self._memory.limit:
-            await trio.sleep(_STUCK)
+    async def wait(
+        self, stall: Stall, until_ready: Callable[[], Awaitable[None]], attempt: Callable[[], T]
+    ) -> T | None:
+        """The first `attempt()` that would not block, or None if the client has to give way."""
+        self._count(stall, stall.size)
+        try:
+            self._reclaim(self._memory.limit)
+            pause = max(min(stall.grace, self.limits.reader_patience), _UNWINDING)
+            with stall.scope:
+                while True:
+                    # A socket takes more long before it is called writable, so we also try then.
+                    with trio.move_on_after(pause):
+                        await until_ready()
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    with contextlib.suppress(BlockingIOError):
+                        return attempt()
+                    self._judge(stall)
+            return None
+        finally:
+            self._forget(stall)
 
-    def add(self, stall: Stall) -> None:
-        stall.since = trio.current_time()
-        self._memory.used += stall.size
-        if stall.size > SMALL:
-            self._large_size += stall.size
-            self._make_room()
-        self._stalls[stall] = None
-        self._ring_by(stall.since + self._supervisor.config.limits.reader_patience)
+    def _judge(self, stall: Stall) -> None:
+        now = trio.current_time()
+        # A stream that is still live has not ended yet, however long its reader pauses.
+        ended_at = -math.inf if stall.cursor is None else stall.cursor.ended_at
+        if stall.is_reply and now >= max(stall.since, ended_at) + self.limits.reader_patience:
+            self._evict(stall)
+        elif now >= stall.since + stall.grace:
+            self._stuck[stall] = None
+            self._reclaim(self._memory.limit)
 
-    def remove(self, stall: Stall) -> None:
-        if stall in self._stalls:
-            del self._stalls[stall]
-            self._memory.used -= stall.size
-            if stall.size > SMALL:
-                self._large_size -= stall.size
+    def _reclaim(self, size: float) -> int:
+        self._leaving = [cursor for cursor in self._leaving if cursor.holds]
+        coming = sum(cursor.holds for cursor in self._leaving)
+        while stall := self._next_to_go(is_short=self._memory.used - coming > size):
+            self._evict(stall)
+            if stall.cursor is not None and stall.cursor.holds:
+                self._leaving.append(stall.cursor)
+                coming += stall.cursor.holds
+        return coming
 
-    def _is_over_share(self) -> bool:
-        size = self._large_size
-        return size > 0 and size > self._supervisor.config.limits.bytes_in_transit
+    def _next_to_go(self, *, is_short: bool) -> Stall | None:
+        if len(self._requests) > 1 and self._requests_size > self._memory.limit // 4:
+            return next(iter(self._requests))
+        if is_short:
+            return next(iter(self._stuck), None)
+        if self._replying.locked() and self._has_too_many_replies():
+            return next((s for s in self._stuck if s.is_reply and s.size > SMALL), None)
+        return None
 
-    def _ring_by(self, deadline: float) -> None:
-        is_short = self._is_over_share() or self._memory.used > self._memory.limit
-        soon = trio.current_time() + _STUCK
-        self.alarm.ring_by(soon if is_short else max(deadline, soon))
+    def _held(self) -> int:
+        logs = {stall.cursor.id: stall.cursor.holds for stall in self._replies if stall.cursor}
+        replies = sum(stall.size for stall in self._replies)
+        return self._requests_size + replies + sum(logs.values())
+
+    def _has_too_many_replies(self) -> bool:
+        return self._large_replies_size > self._memory.limit // 4
+
+    def _is_unwinding(self) -> bool:
+        return trio.current_time() < self._freed_at
 
     def _evict(self, stall: Stall) -> None:
         if stall.is_reply:
@@ -119,48 +142,48 @@ class ClientBuffers:
                 trio.current_time() - stall.since,
                 stall.cursor.id if stall.cursor else "-",
             )
-        self.remove(stall)
+        self._forget(stall)
         self._freed_at = trio.current_time() + _UNWINDING
         stall.scope.cancel()
         if stall.cursor is not None:
             stall.cursor.close()
 
-    def _make_room(self) -> None:
-        if self._is_over_share():
-            stuck_since = trio.current_time() - _STUCK
-            for stall in [stall for stall in self._stalls if stall.size > SMALL]:
-                # A request can be sent again, but a reply may be the only copy.
-                if self._is_over_share() and not (stall.is_reply and stall.since > stuck_since):
-                    self._evict(stall)
-        self._reclaim(self._memory.limit)
+    def _forget(self, stall: Stall) -> None:
+        if stall in self._replies or stall in self._requests:
+            self._count(stall, -stall.size)
+            self._replies.discard(stall)
+            self._requests.pop(stall, None)
+            self._stuck.pop(stall, None)
 
-    def _reclaim(self, size: float) -> int:
-        stuck_since = trio.current_time() - _STUCK
-        self._leaving = [cursor for cursor in self._leaving if cursor.about_to_free]
-        coming = sum(cursor.about_to_free for cursor in self._leaving)
-        while self._memory.used - coming > size:
-            # A small request that is half sent holds nothing worth having.
-            holders = (stall for stall in self._stalls if stall.is_reply or stall.size > SMALL)
-            if (stall := next(holders, None)) is None:
-                break
-            self.alarm.ring_by(trio.current_time() + _STUCK)
-            if stall.since > stuck_since:
-                break
-            self._evict(stall)
-            if stall.cursor is not None and stall.cursor.about_to_free:
-                self._leaving.append(stall.cursor)
-                coming += stall.cursor.about_to_free
-        return coming
+    def _count(self, stall: Stall, size: int) -> None:
+        self._memory.used += size
+        if stall.is_reply:
+            self._replies.add(stall)
+            self._large_replies_size += size * (stall.size > SMALL)
+        else:
+            self._requests[stall] = None
+            self._requests_size += size
 
-    def _lose_patience(self) -> None:
-        now, patience = trio.current_time(), self._supervisor.config.limits.reader_patience
-        self._make_room()
-        self._leaving.clear()
-        for stall in [stall for stall in self._stalls if stall.is_reply]:
-            ended_at = -math.inf if stall.cursor is None else stall.cursor.ended_at
-            # A stream that is still live may end at any moment.
-            deadline = max(stall.since, min(ended_at, now)) + patience
-            if deadline <= now:
-                self._evict(stall)
-            else:
-                self._ring_by(deadline)
+
+class IdleConnections:
+    """Owns one door's connections that are between requests. Each is closed by its scope."""
+
+    def __init__(self, clients: ClientBuffers) -> None:
+        self._clients = clients
+        self._since: dict[trio.CancelScope, float] = {}
+
+    def add(self, scope: trio.CancelScope) -> None:
+        self.close(keep=self._clients.limits.memory_bytes // 8 // CONNECTION_OVERHEAD)
+        self._since[scope] = trio.current_time()
+
+    def remove(self, scope: trio.CancelScope) -> None:
+        self._since.pop(scope, None)
+
+    def close(self, *, idle_for: float = _IDLE_ENOUGH, keep: int = 0) -> None:
+        """The longest idle go first."""
+        while len(self._since) > keep:
+            scope, since = next(iter(self._since.items()))
+            if since > trio.current_time() - idle_for:
+                break
+            del self._since[scope]
+            scope.cancel()

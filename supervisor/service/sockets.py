@@ -1,5 +1,6 @@
 """A client's socket, at whichever door: written without waiting for as long as it has room."""
 
+import functools
 import math
 import socket
 from collections.abc import Callable
@@ -8,13 +9,20 @@ import trio
 
 from supervisor.chunks import Chunk, End
 from supervisor.core.log import Cursor
-from supervisor.service.clients import ClientBuffers
+from supervisor.errors import Refused
+from supervisor.service.clients import CONNECTION_OVERHEAD, ClientBuffers, Stall
 from supervisor.service.streams import Replay
 
 Render = Callable[[list[Chunk]], bytes]
 
 # Seconds. Proxies and clients drop a reply that is silent for much longer.
 _SILENCE = 15
+# So much of a request is taken before anybody has agreed to hold it.
+FIRST_READ = 8 * 1024
+# A peer that has taken more may have grown its buffer, and must read more before we can tell. So
+# its grace is given again for every so many bytes, up to a point.
+_BYTES_PER_GRACE = 1024 * 1024
+_MOST_GRACES = 12
 
 
 class ClientSocket:
@@ -24,33 +32,45 @@ class ClientSocket:
         sock.setblocking(False)
         self.socket = sock
         self._clients = clients
+        self._sent = 0
 
-    async def receive_some(self, size: int) -> bytes:
-        """Empty at the end."""
-        while True:
-            await trio.lowlevel.wait_readable(self.socket)
-            try:
-                return self.socket.recv(size)
-            except BlockingIOError:
-                pass
-
-    async def receive_more(self, size: int) -> bytes:
-        if data := await self.receive_some(size):
-            return data
-        raise ConnectionError("the peer has hung up")
+    async def receive_some(self, size: int, *, held: int | None = None) -> bytes:
+        """Empty at the end. Raises `Refused` if the `held` bytes of a request must be given up."""
+        if held is None or held + size <= 2 * FIRST_READ:
+            while True:
+                await trio.lowlevel.wait_readable(self.socket)
+                try:
+                    return self.socket.recv(size)
+                except BlockingIOError:
+                    pass
+        data = await self._clients.wait(
+            # The read is counted beforehand, as many clients can become ready at once.
+            Stall(held + size + CONNECTION_OVERHEAD, self._clients.limits.reader_grace),
+            functools.partial(trio.lowlevel.wait_readable, self.socket),
+            functools.partial(self.socket.recv, size),
+        )
+        if data is None:
+            raise Refused("overloaded", "too many large requests are arriving; try again later")
+        return data
 
     async def send(
         self, *pieces: bytes | bytearray | memoryview, cursor: Cursor | None = None
     ) -> None:
         """This is a checkpoint only if the peer is behind. `cursor` is where they came from."""
-        size = sum(map(len, pieces))
         for rest in pieces:
-            while (sent := self._send_some(rest)) < len(rest):
+            sent: int | None = self._send_some(rest)
+            while sent is not None and sent < len(rest):
                 rest = memoryview(rest)[sent:]
-                with trio.CancelScope() as scope, self._clients.sending(size, scope, cursor):
-                    await trio.lowlevel.wait_writable(self.socket)
-                if scope.cancel_called:
-                    raise ConnectionError("the peer does not read its reply")
+                graces = min(1 + self._sent / _BYTES_PER_GRACE, _MOST_GRACES)
+                grace = graces * self._clients.limits.reader_grace
+                sent = await self._clients.wait(
+                    Stall(sum(map(len, pieces)), grace, is_reply=True, cursor=cursor),
+                    functools.partial(trio.lowlevel.wait_writable, self.socket),
+                    functools.partial(self.socket.send, rest),
+                )
+                self._sent += sent or 0
+            if sent is None:
+                raise ConnectionError("the peer does not read its reply")
 
     async def relay(
         self, chunks: Cursor | Replay, render: Render, keep_alive: Callable[[], bytes] | None = None
@@ -88,6 +108,8 @@ class ClientSocket:
 
     def _send_some(self, data: bytes | bytearray | memoryview) -> int:
         try:
-            return self.socket.send(data)
+            sent = self.socket.send(data)
         except BlockingIOError:
             return 0
+        self._sent += sent
+        return sent

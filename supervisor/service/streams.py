@@ -64,7 +64,6 @@ class StreamService:
         `overhead` is the memory that the caller's connection takes meanwhile.
         """
         self.store.check(request)
-        await self.clients.let_stalls_show()
         cursor = await self.supervisor.start_attached(request, owner, overhead)
         del request
         try:
@@ -78,7 +77,6 @@ class StreamService:
     async def detach(self, request: Request, owner: str, key: str | None = None) -> str:
         """Commit and start a stream, and return its id: the first one's, if `key` was used."""
         self.store.check(request)
-        await self.clients.let_stalls_show()
         idempotency = None if key is None else self._idempotency(request, owner, key)
         starting = self.supervisor.start_detached(request, owner)
         del request

@@ -131,7 +131,7 @@ async def test_clients_that_never_speak_or_never_read_hold_up_nobody(daemon, moc
 
 async def test_stuck_clients_give_way_when_memory_is_short(daemon, mock):
     # Connections may hold a quarter of `memory_bytes` between them.
-    await daemon.start(mock.url, "[limits]\nrequest_bytes = 2_000_000\nmemory_bytes = 12_000_000")
+    await daemon.start(mock.url, "[limits]\nmemory_bytes = 12_000_000\nreader_grace = 0.2")
     request = json.dumps({"op": "submit", "prompt": "say big", "system": "s" * 1_900_000}).encode()
     async with daemon.connect() as stuck, daemon.connect() as busy:
         await stuck.stream.send_all(request[:-10])
@@ -142,10 +142,12 @@ async def test_stuck_clients_give_way_when_memory_is_short(daemon, mock):
         assert (await stuck.ask(op="status"))["type"] == "status"
 
     id = await finished(daemon, "flood 2000")
-    async with daemon.connect() as deaf, daemon.connect() as reader:
-        await deaf.send(op="show", id=id)
-        await deaf.stream.receive_some(1)
-        # A reply is given up only once its client has been stuck for a moment.
+    async with daemon.connect() as deaf, daemon.connect() as other, daemon.connect() as reader:
+        for client in (deaf, other):
+            await client.send(op="show", id=id)
+            await client.stream.receive_some(1)
+        # Nobody loses a reply until somebody else needs the room.
         await daemon.wait_until_at_rest()
+        assert "disconnected" not in daemon.log
         assert len((await reader.ask(op="show", id=id))["result"]["text"]) == 2_000_000
         assert await deaf.receive() is None

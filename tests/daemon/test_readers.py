@@ -29,23 +29,38 @@ def turn(request):
     return "Hi"
 
 
-class AtTheSocket:
-    async def ask(self, door, stack, prompt):
-        self._client = await stack.enter_async_context(door.daemon.connect())
-        await self._client.send(op="submit", prompt=prompt)
+class Reader:
+    received = b""
+
+    async def sip(self):
+        """Read at 32 KiB a second."""
+        while True:
+            self.received += await self._stream.receive_some(8 * 1024)
+            await trio.sleep(0.25)
 
     async def read(self):
         """The whole answer, or None if the daemon hung up first."""
-        chunks = []
-        while chunk := await self._client.receive():
-            chunks.append(chunk)
-            if chunk["type"] == "end":
-                assert outcome(chunks) == ("completed", None)
-                return text_of(chunks)
-        return None
+        with trio.fail_after(PATIENCE):
+            rest = b"".join([data async for data in self._stream])
+        return self._answer((self.received + rest).decode())
 
 
-class AtTheDoor:
+class AtTheSocket(Reader):
+    async def ask(self, door, stack, prompt):
+        client = await stack.enter_async_context(door.daemon.connect())
+        await client.send(op="submit", prompt=prompt)
+        self._stream = client.stream
+        await self._stream.send_eof()
+
+    def _answer(self, reply):
+        chunks = [json.loads(line) for line in reply.split("\n")[:-1]]
+        if chunks[-1]["type"] != "end":
+            return None
+        assert outcome(chunks) == ("completed", None)
+        return text_of(chunks)
+
+
+class AtTheDoor(Reader):
     async def ask(self, door, stack, prompt):
         request = chat_bytes(messages=[{"role": "user", "content": prompt}], stream=True)
         # So that the reply has no chunked framing, and ends with the connection.
@@ -53,9 +68,7 @@ class AtTheDoor:
         self._stream = await stack.enter_async_context(door.connect(request))
         self._stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
 
-    async def read(self):
-        with trio.fail_after(PATIENCE):
-            reply = b"".join([data async for data in self._stream]).decode()
+    def _answer(self, reply):
         if not reply.endswith("data: [DONE]\n\n"):
             return None
         return "".join(e["choices"][0]["delta"].get("content", "") for e in events(reply)[:-1])
@@ -108,7 +121,7 @@ async def test_a_reader_that_stops_gives_up_its_place_and_loses_nothing(door, st
 
 
 async def test_those_who_never_read_give_way_the_longest_stuck_first(door, stop_reading):
-    await door.open(turn, extra="[limits]\nmemory_bytes = 30_000_000")
+    await door.open(turn, extra="[limits]\nmemory_bytes = 30_000_000\nreader_grace = 0.2")
     readers = []
     for count in range(1, 7):
         readers.append(await stop_reading(prompt(FEW)))
@@ -120,8 +133,32 @@ async def test_those_who_never_read_give_way_the_longest_stuck_first(door, stop_
     assert [record["end"]["status"] for record in records] == ["completed"] * 7
 
 
+async def test_slow_readers_keep_their_answers_while_a_stuck_one_gives_way(door, nursery):
+    await door.open(turn)
+    *slow, stuck = AtTheSocket(), AtTheDoor(), AtTheSocket()
+    async with contextlib.AsyncExitStack() as stack:
+        async with trio.open_nursery() as sipping:
+            for count, reader in enumerate([*slow, stuck], 1):
+                await reader.ask(door, stack, prompt(FEW))
+                if reader is not stuck:
+                    sipping.start_soon(reader.sip)
+                await until_ended(door.daemon, count)
+            # Even the two that read hold more than this, so there is no end to the shortage.
+            door.configure(extra="[limits]\nmemory_bytes = 10_000_000")
+            await door.daemon.ask(op="reload")
+            late = AtTheSocket()
+            await late.ask(door, stack, "1 5")
+            await eventually(lambda: "disconnected a client" in door.daemon.log)
+            await trio.sleep(2)
+            sipping.cancel_scope.cancel()
+        assert await stuck.read() is None
+        for reader in slow:
+            assert await reader.read() == "".join(tokens(*FEW))
+        assert await late.read() == "0    "
+
+
 async def test_no_more_give_way_than_it_takes(door, stop_reading):
-    await door.open(turn, extra="[limits]\nmemory_bytes = 60_000_000")
+    await door.open(turn, extra="[limits]\nmemory_bytes = 60_000_000\nreader_grace = 0.1")
     for count in range(1, 4):
         await stop_reading("1000 20000")
         await until(
@@ -130,7 +167,7 @@ async def test_no_more_give_way_than_it_takes(door, stop_reading):
         )
     await door.daemon.wait_until_at_rest()
     used = (await door.daemon.ask(op="status"))["memory_bytes"]
-    door.configure(extra=f"[limits]\nmemory_bytes = {int(used / 0.8)}")
+    door.configure(extra=f"[limits]\nmemory_bytes = {int(used / 0.8)}\nreader_grace = 0.1")
     await door.daemon.ask(op="reload")
     assert (await door.chat()).status_code == 200
     # Which one it is depends on when the kernel last took more for each.
@@ -154,7 +191,7 @@ async def test_patience_runs_out_only_once_the_stream_has_ended(door, stop_readi
 
 
 async def test_large_replies_that_are_being_read_all_arrive(door):
-    await door.open(turn, extra="[limits]\nmemory_bytes = 16_000_000\nrequest_bytes = 1000")
+    await door.open(turn, extra="[limits]\nmemory_bytes = 16_000_000")
     id, texts = await finished(door.daemon, "30 80000"), []
 
     async def show():

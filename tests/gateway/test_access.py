@@ -66,7 +66,7 @@ async def test_a_client_that_sends_all_before_it_reads_learns_why_and_can_go_on(
 
 
 async def test_half_sent_bodies_share_one_allowance(door):
-    await door.open(["Hi."], extra="[limits]\nrequest_bytes = 1000000\nmemory_bytes = 4000000")
+    await door.open(["Hi."], extra="[limits]\nmemory_bytes = 4000000")
     half = head("POST", CHAT, content_length=1_000_000) + b" " * 600_000
     big = {"messages": [{"role": "user", "content": "x" * 600_000}]}
 

@@ -4,6 +4,7 @@ Run with `-s` to see the figures.
 """
 
 import contextlib
+import json
 import math
 import signal
 import socket
@@ -268,3 +269,28 @@ async def test_a_stream_is_counted_at_what_it_takes(rig, clients, nursery, tls, 
     taken, counted = ((after - before) / count for before, after in zip(*sizes, strict=True))
     print(f"\neach takes {taken / 1024:.1f} KiB, and counts as {counted / 1024:.1f}")
     assert 0.7 < taken / counted < 1.25
+
+
+@pytest.mark.parametrize("size", [60_000, 100_000])
+@pytest.mark.parametrize("where", ["door", "socket"])
+async def test_many_uploads_at_once(rig, clients, where, size):
+    await rig.start(20 * MB, "concurrency = 1")
+    await rig.hold_the_place()
+    fields = asking("x" * size)
+    if where == "door":
+        request, verdict = chat_bytes(**fields), b"overloaded"
+        streams = [await clients.enter_async_context(rig.connect()) for _ in range(300)]
+    else:
+        request, verdict = json.dumps({"op": "submit", **fields}).encode() + b"\n", b"\n"
+        opened = [await clients.enter_async_context(rig.daemon.connect()) for _ in range(300)]
+        streams = [client.stream for client in opened]
+    for piece in (request[:-10], request[-10:]):
+        for stream in streams:
+            await stream.send_all(piece)
+        await rig.daemon.wait_until_at_rest()
+    assert await rig.peak() <= 1.25
+    # Each is either queued or told.
+    told = [stream for stream in streams if stream.socket.is_readable()]
+    replies = [await read_until(stream, verdict) for stream in told]
+    queued = (await rig.status())["queued"]
+    assert queued > 20 and queued + sum(b"overloaded" in reply for reply in replies) == 300
