@@ -3,6 +3,7 @@
 import email.utils
 import functools
 import http.client
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -32,30 +33,52 @@ _LAST_CHUNK = b"0\r\n\r\n"
 _ENCODER = msgspec.json.Encoder()
 
 
+class Connection(ClientSocket):
+    """Owns a client's requests as they arrive, and the `scope` that ends the connection.
+
+    TCP does not tell a client that has gone from one that has only finished sending. So what it
+    has sent is still answered, and its hang-up cancels only an answer that is being watched.
+    """
+
+    def __init__(self, sock: socket.socket, clients: ClientBuffers) -> None:
+        super().__init__(sock, clients)
+        self.parser = RequestParser()
+        self.scope = trio.CancelScope()
+        self.is_watched = self._has_hung_up = False
+
+    async def receive(self, *, held: int | None = None) -> None:
+        if not (data := await self.receive_some(self.parser.read_size, held=held)):
+            raise ConnectionError("the peer has hung up")
+        self.parser.feed(data)
+
+    def watch(self) -> None:
+        self.is_watched = True
+        if self._has_hung_up:
+            self.scope.cancel()
+
+    def note_hangup(self) -> None:
+        self._has_hung_up = True
+        if self.is_watched:
+            self.scope.cancel()
+
+
 class Exchange:
     """Header names are in lower case, in the request's `headers` and in `reply_headers`.
 
-    Methods raise `OSError` if the client has gone, or has to give way.
+    Methods raise `OSError` if the client has gone, or has to give way. Once the body is read, or a
+    `relay` has begun, a hang-up cancels the caller.
     """
 
     # Set before an endpoint is called, unless its route needs nothing.
     caller: Caller
 
-    def __init__(
-        self,
-        request: HttpRequest,
-        client: ClientSocket,
-        parser: RequestParser,
-        clients: ClientBuffers,
-    ) -> None:
+    def __init__(self, request: HttpRequest, client: Connection) -> None:
         self.request = request
         self.method, self.path, self.headers = request.method, request.path, request.headers
         self.reply_headers = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
         # Whether the head is out. Until then, any reply is still possible.
         self.started = False
         self._client = client
-        self._parser = parser
-        self._clients = clients
         self._owes_last_chunk = False
         self._owes_continue = (
             request.is_http_1_1 and self.headers.get("expect", "").lower() == "100-continue"
@@ -71,7 +94,7 @@ class Exchange:
 
     async def read_body(self) -> bytes:
         """The body, once. Raises `Refused` as soon as it cannot be taken."""
-        request, limit = self.request, self._clients.limits.request_bytes
+        request, limit = self.request, self._client.limits.request_bytes
         try:
             while True:
                 if max(request.length or 0, len(request.body)) > limit:
@@ -81,6 +104,7 @@ class Exchange:
                 if request.fault is not None:
                     raise request.fault
                 if request.is_complete:
+                    self._client.watch()
                     return bytes(request.body)
                 if self._owes_continue:
                     self._owes_continue = False
@@ -94,7 +118,7 @@ class Exchange:
 
     async def skip_body(self) -> None:
         while not (self.request.is_complete or self.request.fault):
-            await receive(self._client, self._parser)
+            await self._client.receive()
             self.request.body.clear()
 
     async def reply(self, status: int, body: bytes | bytearray, content_type: str) -> None:
@@ -138,6 +162,7 @@ class Exchange:
                 return self._frame(render(batch)) + self._last_chunk()
             return b""
 
+        self._client.watch()
         await self._client.relay(chunks, frame, lambda: self._frame(keep_alive()))
 
     async def write(self, events: bytes) -> None:
@@ -173,14 +198,8 @@ class Exchange:
 
     async def _wait_for_body(self) -> None:
         with trio.move_on_after(_PATIENCE):
-            return await receive(self._client, self._parser, held=len(self.request.body))
+            return await self._client.receive(held=len(self.request.body))
         raise Refused("request_timeout", f"no more of the body came for {_PATIENCE} s")
-
-
-async def receive(client: ClientSocket, parser: RequestParser, *, held: int | None = None) -> None:
-    if not (data := await client.receive_some(parser.read_size, held=held)):
-        raise ConnectionError("the peer has hung up")
-    parser.feed(data)
 
 
 @functools.lru_cache(1)

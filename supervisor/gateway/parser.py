@@ -163,8 +163,8 @@ def _check(method: str, version: str, headers: dict[str, str]) -> None:
         coding.lower() != "chunked" or version != "1.1" or "content-length" in headers
     ):
         raise BadRequest("Transfer-Encoding can only be chunked, in HTTP/1.1 and with no length")
-    # Java's own client offers h2c with every request, and goes on in HTTP/1.1 if it is ignored.
-    if method == "CONNECT" or headers.get("upgrade", "h2c") != "h2c":
+    # Java's clients offer h2c or TLS with plain requests, and go on if that is ignored.
+    if method == "CONNECT" or headers.get("upgrade", "").lower() == "websocket":
         raise BadRequest("this server does not switch to another protocol")
 
 

@@ -13,11 +13,11 @@ import trio
 
 from supervisor.core.background import open_background
 from supervisor.errors import Refused
-from supervisor.gateway.exchange import Exchange, receive
-from supervisor.gateway.parser import HttpRequest, RequestParser
+from supervisor.gateway.exchange import Connection, Exchange
+from supervisor.gateway.parser import HttpRequest
 from supervisor.net.accepting import Hangups, accept_forever
 from supervisor.service.clients import ClientBuffers, IdleConnections
-from supervisor.service.sockets import ClientSocket
+from supervisor.service.sockets import FIRST_READ
 
 logger = logging.getLogger("supervisor.gateway")
 
@@ -35,7 +35,7 @@ _UNSENT_BYTES = 16 * 1024
 
 
 class HttpServer:
-    """`answer` is cancelled if its client hangs up."""
+    """Owns the connections, and gives each request to `answer`."""
 
     def __init__(
         self, answer: Callable[[Exchange], Awaitable[None]], clients: ClientBuffers
@@ -64,21 +64,19 @@ class HttpServer:
         self._accepting.cancel()
 
     async def _serve_connection(self, sock: socket.socket, hangups: Hangups) -> None:
-        client, parser = ClientSocket(sock, self._clients), RequestParser()
+        client = Connection(sock, self._clients)
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # Or the kernel would take megabytes for a client that is not reading.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-            with hangups.move_on_at_hangup(sock) as scope:
+            with client.scope, hangups.call_at_hangup(sock, client.note_hangup):
                 while not self._accepting.cancel_called:
-                    request = await self._next_request(client, parser, scope)
-                    if not await self._reply(Exchange(request, client, parser, self._clients)):
+                    if not await self._reply(await self._next_request(client), client):
                         sock.shutdown(socket.SHUT_WR)
-                        scope.relative_deadline = _LINGER
-                        while await client.receive_some(parser.read_size):
+                        client.scope.relative_deadline = _LINGER
+                        while await client.receive_some(FIRST_READ):
                             pass
                         break
-                    del request
         except OSError:
             pass
         except Exception:
@@ -86,9 +84,8 @@ class HttpServer:
         finally:
             client.close()
 
-    async def _next_request(
-        self, client: ClientSocket, parser: RequestParser, scope: trio.CancelScope
-    ) -> HttpRequest:
+    async def _next_request(self, client: Connection) -> HttpRequest:
+        parser, scope = client.parser, client.scope
         if parser.requests:
             # Requests that were sent ahead must not keep other clients waiting.
             await trio.lowlevel.checkpoint()
@@ -96,11 +93,11 @@ class HttpServer:
         self._idle.add(scope)
         try:
             scope.relative_deadline = _KEEP_ALIVE
-            await receive(client, parser)
+            await client.receive()
             if not parser.requests:
                 scope.relative_deadline = _HEAD
             while not parser.requests:
-                await receive(client, parser, held=parser.head_size)
+                await client.receive(held=parser.head_size)
         except Refused as error:
             parser.fail(error)
         finally:
@@ -108,11 +105,13 @@ class HttpServer:
         scope.deadline = math.inf
         return parser.requests.popleft()
 
-    async def _reply(self, exchange: Exchange) -> bool:
+    async def _reply(self, request: HttpRequest, client: Connection) -> bool:
         """Returns whether the connection can take another request."""
+        exchange = Exchange(request, client)
         await self._answer(exchange)
+        client.is_watched = False
         await exchange.finish()
-        if exchange.keeps_alive and not exchange.request.is_complete:
+        if exchange.keeps_alive and not request.is_complete:
             with trio.move_on_after(_LINGER):
                 await exchange.skip_body()
-        return exchange.keeps_alive and exchange.request.is_complete
+        return exchange.keeps_alive and request.is_complete

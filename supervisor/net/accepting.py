@@ -67,30 +67,33 @@ class Hangups:
     def __init__(self, *, half_close_counts: bool = False) -> None:
         self._epoll = select.epoll() if sys.platform == "linux" else None
         self._half_close_counts = half_close_counts
-        self._scopes: dict[int, trio.CancelScope] = {}
+        self._callbacks: dict[int, Callable[[], None]] = {}
 
     @contextlib.contextmanager
     def move_on_at_hangup(self, sock: socket.socket) -> Iterator[trio.CancelScope]:
-        fd = sock.fileno()
-        with trio.CancelScope() as scope:
-            if self._epoll is None:
-                yield scope
-                return
-            # A full hang-up is reported without being asked for.
-            events = select.EPOLLRDHUP if self._half_close_counts else 0
-            self._epoll.register(fd, select.EPOLLONESHOT | events)
-            self._scopes[fd] = scope
-            try:
-                yield scope
-            finally:
-                del self._scopes[fd]
-                self._epoll.unregister(fd)
+        with trio.CancelScope() as scope, self.call_at_hangup(sock, scope.cancel):
+            yield scope
+
+    @contextlib.contextmanager
+    def call_at_hangup(self, sock: socket.socket, callback: Callable[[], None]) -> Iterator[None]:
+        if self._epoll is None:
+            yield
+            return
+        # A full hang-up is reported without being asked for.
+        fd, events = sock.fileno(), select.EPOLLRDHUP if self._half_close_counts else 0
+        self._epoll.register(fd, select.EPOLLONESHOT | events)
+        self._callbacks[fd] = callback
+        try:
+            yield
+        finally:
+            del self._callbacks[fd]
+            self._epoll.unregister(fd)
 
     async def run(self) -> None:
         while self._epoll is not None:
             await trio.lowlevel.wait_readable(self._epoll.fileno())
             for fd, _ in self._epoll.poll(0):
-                self._scopes[fd].cancel()
+                self._callbacks[fd]()
 
     def close(self) -> None:
         if self._epoll is not None:

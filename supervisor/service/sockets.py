@@ -8,6 +8,7 @@ from collections.abc import Callable
 import trio
 
 from supervisor.chunks import Chunk, End
+from supervisor.config import Limits
 from supervisor.core.log import Cursor
 from supervisor.errors import Refused
 from supervisor.service.clients import CONNECTION_OVERHEAD, ClientBuffers, Stall
@@ -34,6 +35,10 @@ class ClientSocket:
         self._clients = clients
         self._sent = 0
 
+    @property
+    def limits(self) -> Limits:
+        return self._clients.limits
+
     async def receive_some(self, size: int, *, held: int | None = None) -> bytes:
         """Empty at the end. Raises `Refused` if the `held` bytes of a request must be given up."""
         if held is None or held + size <= 2 * FIRST_READ:
@@ -45,7 +50,7 @@ class ClientSocket:
                     pass
         data = await self._clients.wait(
             # The read is counted beforehand, as many clients can become ready at once.
-            Stall(held + size + CONNECTION_OVERHEAD, self._clients.limits.reader_grace),
+            Stall(held + size + CONNECTION_OVERHEAD, self.limits.reader_grace),
             functools.partial(trio.lowlevel.wait_readable, self.socket),
             functools.partial(self.socket.recv, size),
         )
@@ -62,7 +67,7 @@ class ClientSocket:
             while sent is not None and sent < len(rest):
                 rest = memoryview(rest)[sent:]
                 graces = min(1 + self._sent / _BYTES_PER_GRACE, _MOST_GRACES)
-                grace = graces * self._clients.limits.reader_grace
+                grace = graces * self.limits.reader_grace
                 sent = await self._clients.wait(
                     Stall(sum(map(len, pieces)), grace, is_reply=True, cursor=cursor),
                     functools.partial(trio.lowlevel.wait_writable, self.socket),

@@ -40,6 +40,10 @@ WORDS = [
     r'"name":',
     r'"content":',
     r'"usage":',
+    "content-length:",
+    "transfer-encoding:chunked",
+    "connection:upgrade",
+    "\r\n",
 ]
 
 

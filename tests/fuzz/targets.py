@@ -14,6 +14,7 @@ from supervisor.core.plan import Plan
 from supervisor.request import parse_object
 from supervisor.wire.failures import Failure, http_failure
 from supervisor.wire.framing import NdjsonFramer, SseFramer
+from tests.gateway.test_parser import SEEDS, check_requests
 from tests.harness.streams import BASES, upstream
 from tests.wire.reading import read, split
 from tests.wire.samples import JSON, SAMPLES, dump, says
@@ -89,6 +90,7 @@ TARGETS = {
     "sse-framer": (functools.partial(framer, SseFramer), dialect_seeds("anthropic")),
     "ndjson-framer": (functools.partial(framer, NdjsonFramer), dialect_seeds("ollama")),
     **{name: (functools.partial(dialect, name), dialect_seeds(name)) for name in BASES},
+    "http-request": (check_requests, SEEDS),
     "error-body": (error_body, [b'{"error":{"code":"x","details":[{"retryDelay":"4s"}]}}']),
     "request": (request, [json.dumps(TOOL_LOOP).encode(), b'{"prompt":"Hi","model":"m"}']),
 }
