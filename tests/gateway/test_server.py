@@ -12,6 +12,7 @@ from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.app import Gateway
 from supervisor.gateway.server import HttpServer
 from supervisor.journal.journal import open_journal
+from supervisor.service.callers import Caller, hash_of
 from supervisor.service.streams import StreamService
 from supervisor.testing import MockUpstream, say, stall
 from tests.gateway.door import CHAT, TOKEN, chat_bytes, events, head, read_until
@@ -47,7 +48,8 @@ class Server:
                 supervisor.open_supervisor(config, transport=MockUpstream(turn)) as self.sup,
             ):
                 service, self._address = StreamService(self.sup, journal), listener.getsockname()
-                gateway = Gateway(service, Access(token=TOKEN), StreamSecrets(b""), bytes)
+                access = Access(callers={hash_of(TOKEN): Caller("http")})
+                gateway = Gateway(service, access, StreamSecrets(b""), bytes)
                 task_status.started(self)
                 await HttpServer(gateway.answer, service.clients).serve(listener)
 
