@@ -71,6 +71,11 @@ class _Attach(_Target):
 
 
 @attrs.frozen(field_transformer=checked)
+class _Show:
+    id: str | None = None
+
+
+@attrs.frozen(field_transformer=checked)
 class _Status:
     limit: int = _between(0, 10_000, 1000)
 
@@ -166,9 +171,9 @@ class Session:
         return {"type": "list", "streams": records, "next": cursor}
 
     async def _show(self, fields: dict[str, Any]) -> Reply:
-        if fields.get("id") is None:
-            fields = fields | {"id": await self._service.latest(self._owner)}
-        stream = await self._service.find(_arguments(fields, _Target).id, self._viewer)
+        if (id := _arguments(fields, _Show).id) is None:
+            id = await self._service.latest(self._owner)
+        stream = await self._service.find(id, self._viewer)
         return {"type": "stream", **await self._service.describe(stream)}
 
     async def _delete(self, fields: dict[str, Any]) -> Reply:
