@@ -39,7 +39,7 @@ _MAX_LABEL = 256
 _MAX_NAMES = 1000
 _REPETITIONS = range(100, 1_000_001)
 # In all the fields together.
-_MAX_VALUES = 250_000
+MAX_REQUEST_VALUES = 250_000
 
 DATA_URL = re.compile(r"data:([^;,]++)(?:;[^;,]++){0,16};base64,")
 
@@ -103,10 +103,19 @@ DEFAULT_TIMEOUTS = Timeouts(
 
 def parse_object(data: bytes) -> dict[str, Any]:
     """Parse a client's JSON object, in bounded time, or raise `Refused`."""
-    if holds_more_values(data, _MAX_VALUES):
-        raise Refused("too_large", f"the request holds more than {_MAX_VALUES} values")
+    return cast("dict[str, Any]", parse_json(data, dict[str, Any]))
+
+
+def limit_values(data: bytes) -> None:
+    if holds_more_values(data, MAX_REQUEST_VALUES):
+        raise Refused("too_large", f"the request holds more than {MAX_REQUEST_VALUES} values")
+
+
+def parse_json(data: bytes, shape: Any = Any) -> Any:
+    """Like `parse_object`, for any value."""
+    limit_values(data)
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
     except RecursionError:
         raise BadRequest("the request is nested too deeply") from None
     except (ValueError, msgspec.DecodeError) as error:

@@ -32,11 +32,14 @@ class Relay:
 
     def __init__(self, remote: Relayed, request: Request) -> None:
         self.owner: str | None = None
-        self.label, self.encoded = request.label, msgspec.json.encode(request.to_json())
+        self.label, self._encoded = request.label, msgspec.json.encode(request.to_json())
         self._remote = remote
         self._log = StreamLog(remote.id, Memory(sys.maxsize))
         self._scope = trio.CancelScope()
         self._sinks = StreamSinks(own_sinks(request), self._log, lambda _: self._scope.cancel())
+
+    def shown_request(self) -> Request:
+        return Request.from_json(msgspec.json.decode(self._encoded))
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Cursor]:

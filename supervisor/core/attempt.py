@@ -19,6 +19,7 @@ from supervisor.wire.dialect import Decoder
 from supervisor.wire.failures import Failure, http_failure, retry_after
 from supervisor.wire.loops import Loop, LoopGuard
 from supervisor.wire.output import ReplyBuilder
+from supervisor.wire.tap import Source
 
 _ERROR_BODY_BYTES = 64 * 1024
 _ERROR_BODY_SECONDS = 2
@@ -73,6 +74,7 @@ class Attempt:
         # The receiver's: whether its chunks go to the log, and those that wait for that.
         self.is_heard = self.is_answering = False
         self.unheard: list[Packed] = []
+        self.source = Source(request.endpoint.name, [] if request.keeps_events else None)
         self._receiver = receiver
         self._scope = trio.CancelScope()
         self._decoder: Decoder | None = None
@@ -104,7 +106,10 @@ class Attempt:
             self._error = error
         finally:
             self.has_hung_up, self.has_events, self._decoder = True, False, None
+            read = len(self.reply.batch)
             self.reply.flush()
+            if self.source.events is not None and (late := self.reply.batch[read:]):
+                self.source.events.append((b"", b"", late))
             self._receiver.take(self, self.reply.take(), 0)
             self._receiver.note_hang_up()
 
@@ -219,7 +224,12 @@ class Attempt:
                 raise await self._refusal(response.status_code, body)
             content_type = body.headers.get("content-type", "")
             self._decoder = decoder = Decoder(
-                request.endpoint.dialect, self.reply, content_type, request.event_limit, request.raw
+                request.endpoint.dialect,
+                self.reply,
+                content_type,
+                request.event_limit,
+                request.raw,
+                self.source if request.keeps_events else None,
             )
             try:
                 while await body.feed(self._step):

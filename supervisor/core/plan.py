@@ -11,6 +11,7 @@ import httpx
 import msgspec
 import trio
 
+from supervisor.config import Config
 from supervisor.core.endpoint import Endpoint, Endpoints, redact
 from supervisor.core.health import Replica
 from supervisor.core.prices import Tariff
@@ -19,10 +20,12 @@ from supervisor.errors import BadRequest, Refused
 from supervisor.net.exchange import check_header
 from supervisor.net.transport import Trace
 from supervisor.request import Message, Recover, Request
-from supervisor.structure import unknown
-from supervisor.wire.dialect import Call
+from supervisor.structure import Invalid, unknown
+from supervisor.wire.dialect import Call, Post
 from supervisor.wire.hints import phrase, shaping_params
+from supervisor.wire.native import NativeRequest
 from supervisor.wire.output import Expected
+from supervisor.wire.tap import Tap
 
 _HEADERS = {
     "user-agent": "stream-supervisor",
@@ -31,13 +34,15 @@ _HEADERS = {
     # Compressing proxies hold events back.
     "accept-encoding": "identity",
 }
-
+# Both the config's and a client's count.
+_BETAS = "anthropic-beta"
 
 _ONLY_FOR_STREAMS = dict.fromkeys(("first_token", "idle", "stall", "think"), math.inf)
 
 # A request with more commas than this is translated in a thread, as that can take seconds.
 _MANY_VALUES = 5000
 
+_MOST_DROPPED = 32
 _USUAL_REPETITION = 4096
 _TIME_IS_UP = "My time for thinking is up, so I will now answer with what I have."
 
@@ -70,6 +75,8 @@ class PreparedRequest:
     repetition: int | None
     tariff: Tariff | None
     dropped: tuple[str, ...] = ()
+    # Whether the reply's events are in the format of the door that waits for them.
+    keeps_events: bool = False
 
     def moved_to(self, other: Endpoint) -> "PreparedRequest | None":
         """The same for another replica, unless their URLs differ in more than the server."""
@@ -85,10 +92,13 @@ class PreparedRequest:
         url = _parse_url(self.url)
         # Given `content`, httpx takes twice as long, to work out these two headers.
         framing = {"host": url.netloc.decode(), "content-length": str(len(self.body))}
+        headers = framing | _HEADERS | tracing | self.headers | self.endpoint.headers
+        if (asked := self.headers.get(_BETAS)) and asked != headers[_BETAS]:
+            headers[_BETAS] += f",{asked}"
         request = httpx.Request(
             "POST",
             url,
-            headers=framing | _HEADERS | tracing | self.headers | self.endpoint.headers,
+            headers=headers,
             stream=httpx.ByteStream(self.body),
             extensions={"route": self.endpoint.route, "trace": trace},
         )
@@ -119,6 +129,12 @@ class Plan:
         self.recover = request.recover or recover
         self.checks_schema = request.schema is not None and request.check_schema is not False
         self.class_schema = request.class_schema
+        # Of a request that came in a door's own format.
+        self._native: type[NativeRequest] | None = None
+        self.tap: Tap | None = None
+        if isinstance(request, NativeRequest):
+            self._native, self.tap = type(request), request.tap
+            self.tap.request = self.encoded
 
         self.first = config.default_upstream if request.upstream is None else request.upstream
         for name in (self.first, *(request.fallback or ())):
@@ -142,7 +158,7 @@ class Plan:
         usual_wait = config.retry.max_outage if detached else 0.0
         self.max_outage = usual_wait if request.max_outage is None else request.max_outage
         self._longest_wait = roughly(min(limits["think"], self.total_limit))
-        self.conversation = _conversation(request, owner)
+        self.conversation = _conversation(request, owner, self.route, config)
 
         self._endpoints = endpoints
         self._key, self._model = request.api_key, request.model or upstream.model
@@ -217,40 +233,25 @@ class Plan:
     def redact(self, text: str) -> str:
         return redact(text, self._secrets)
 
+    def shown_request(self) -> Request:
+        request = self._decode()
+        return request.shown() if isinstance(request, NativeRequest) else request
+
+    def _decode(self) -> Request:
+        if self._native is not None:
+            return self._native.decode(self.encoded)
+        return Request.from_json(msgspec.json.decode(self.encoded))
+
     def _translate(
         self, request: Request | None, endpoint: Endpoint, prefill: Prefill
     ) -> PreparedRequest:
-        request = request or Request.from_json(msgspec.json.decode(self.encoded))
-        name, upstream, is_first = endpoint.name, endpoint.upstream, endpoint.name == self.first
-        asked = request.params if is_first else shaping_params(request.params)
-        if name == self.handover and not is_first:
-            # It is there to think less.
-            asked.pop("reasoning_effort", None)
-        system = [{"role": "system", "content": request.system}] if request.system else []
-        messages = request.messages or [{"role": "user", "content": request.prompt}]
-        if prefill.thoughts and messages[-1]["role"] == "assistant":
-            raise BadRequest("the request has begun the answer, so no think block can come first")
-        tags = upstream.reasoning_tags
-        tags = endpoint.dialect.reasoning_tags if tags is None else tags
-        call = Call(
-            url=endpoint.url,
-            messages=system + [_with_own_state(message, name) for message in messages],
-            prompt=request.prompt,
-            model=self.model_at(name),
-            key=(is_first and self._key) or endpoint.key,
-            tools=request.tools or None,
-            tool_choice=request.tool_choice,
-            schema=cast("dict[str, Any] | None", request.schema),
-            params=asked,
-            stream=upstream.stream,
-            prefill=prefill.text,
-            thoughts=prefill.thoughts and f"{prefill.thoughts.strip()}\n\n{_TIME_IS_UP}",
-            think_tags=tags,
-            prefill_style=upstream.prefill,
-        )
-        call, post = phrase(
-            endpoint.dialect, call, upstream.params, upstream.drop_params, is_fallback=not is_first
-        )
+        request, name, upstream = request or self._decode(), endpoint.name, endpoint.upstream
+        is_same_format = self._native is not None and self._native.dialect == upstream.dialect
+        try:
+            call, post = self._phrase(request, endpoint, prefill, is_same_format)
+        except Invalid as error:
+            raise BadRequest(str(error)) from None
+        tags = call.think_tags
         repetition = request.repetition or upstream.repetition or _USUAL_REPETITION
         limits = endpoint.limits | self.own_limits if self.own_limits else endpoint.limits
         return PreparedRequest(
@@ -276,12 +277,75 @@ class Plan:
             raw=request.raw,
             dropped=post.dropped,
             tariff=endpoint.prices.tariff(call.model, post.body),
+            keeps_events=(
+                is_same_format
+                and bool(self.tap and self.tap.wants_events)
+                and prefill == NO_PREFILL
+                # Only the chat format's events are mended where the text has tags in it.
+                and (not tags or upstream.dialect == "openai")
+            ),
             repetition=None if repetition == "off" else repetition,
         )
 
+    def _phrase(
+        self, request: Request, endpoint: Endpoint, prefill: Prefill, is_same_format: bool
+    ) -> tuple[Call, Post]:
+        upstream, dialect = endpoint.upstream, endpoint.dialect
+        is_for_another_model = endpoint.name != self.first
+        lost: tuple[str, ...] = ()
+        if isinstance(request, NativeRequest):
+            if is_same_format and prefill == NO_PREFILL:
+                call = self._call(request, endpoint, prefill)
+                if passed := request.passed(dialect, call, endpoint.name, upstream):
+                    return passed
+            is_for_another_model |= not request.has_portable_params
+            request, lost = request.translated(upstream.dialect)
+        call = self._call(request, endpoint, prefill)
+        call, post = phrase(
+            dialect, call, upstream.params, upstream.drop_params, is_fallback=is_for_another_model
+        )
+        if lost:
+            post = attrs.evolve(post, dropped=tuple(sorted({*post.dropped, *lost}))[:_MOST_DROPPED])
+        return call, post
 
-def _conversation(request: Request, owner: str | None) -> Hashable:
+    def _call(self, request: Request, endpoint: Endpoint, prefill: Prefill) -> Call:
+        name, upstream, is_first = endpoint.name, endpoint.upstream, endpoint.name == self.first
+        asked = request.params if is_first else shaping_params(request.params)
+        if name == self.handover and not is_first:
+            # It is there to think less.
+            asked.pop("reasoning_effort", None)
+        system = [{"role": "system", "content": request.system}] if request.system else []
+        messages = request.messages or [{"role": "user", "content": request.prompt}]
+        if prefill.thoughts and messages[-1]["role"] == "assistant":
+            raise BadRequest("the request has begun the answer, so no think block can come first")
+        tags = upstream.reasoning_tags
+        tags = endpoint.dialect.reasoning_tags if tags is None else tags
+        return Call(
+            url=endpoint.url,
+            messages=system + [_with_own_state(message, name) for message in messages],
+            prompt=request.prompt,
+            model=self.model_at(name),
+            key=(is_first and self._key) or endpoint.key,
+            tools=request.tools or None,
+            tool_choice=request.tool_choice,
+            schema=cast("dict[str, Any] | None", request.schema),
+            params=asked,
+            stream=upstream.stream,
+            prefill=prefill.text,
+            thoughts=prefill.thoughts and f"{prefill.thoughts.strip()}\n\n{_TIME_IS_UP}",
+            think_tags=tags,
+            prefill_style=upstream.prefill,
+        )
+
+
+def _conversation(
+    request: Request, owner: str | None, route: tuple[str, ...], config: Config
+) -> Hashable:
     """The same in every turn of a conversation, as far as its opening tells."""
+    if isinstance(request, NativeRequest):
+        # It takes some finding, and matters only for choosing a replica.
+        has_replicas = any(len(config.upstreams[name].urls) > 1 for name in route)
+        return hash((owner, request.opening() if has_replicas else None))
     if request.messages is None:
         return hash((owner, request.prompt))
     contents = (m.get("content") for m in request.messages if m["role"] == "user")

@@ -113,6 +113,8 @@ class Race:
             # Tool calls go out only if nothing can still come between them and `completed`.
             await trio.lowlevel.checkpoint_if_cancelled()
             failure = last.conclude() or await self._check(last, runner)
+            if failure is None and self._plan.tap:
+                self._plan.tap.note(last.source)
             if failure is None and (calls := last.reply.take()):
                 self._log.append(calls)
         finally:
@@ -263,6 +265,8 @@ class Race:
             self._scheduler.grant()
             if not any(other.is_heard for other in self._attempts):
                 self._hear(attempt)
+            if attempt.is_heard and self._plan.tap:
+                self._plan.tap.note(attempt.source)
             if attempt.is_heard and self.first_token is None:
                 self.first_token = clocks.elapsed
         if not attempt.is_heard:
@@ -288,7 +292,7 @@ class Race:
     def _count(self, attempt: Attempt) -> bool:
         """Count what is held against the limits, and say whether more may be read now."""
         limits, reply, self._uncounted = self._plan.config.limits, attempt.reply, 0
-        held = self._earlier_resident + reply.resident + attempt.buffered
+        held = self._earlier_resident + reply.resident + attempt.buffered + attempt.source.size
         self._log.count(self._plan.extra_size + held)
         growth = self._memory.may_grow(self._log.id, self._log.resident)
         assert self._runner is not None

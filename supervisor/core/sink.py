@@ -17,7 +17,7 @@ from supervisor.core.log import SinkCursor, StreamLog
 from supervisor.core.reading import Chunks
 from supervisor.core.records import SinkTotals
 from supervisor.errors import SupervisorError
-from supervisor.request import Request, parse_object
+from supervisor.request import Request
 from supervisor.structure import Invalid, checked, parse_duration
 from supervisor.wire.failures import Failure
 
@@ -34,7 +34,7 @@ class StreamFacts:
     owner: str | None
     label: str | None
     # Parsed, a request can take twenty times the room, so that waits until a sink asks.
-    _encoded: bytes = attrs.field(repr=False)
+    _read_request: Callable[[], Request] = attrs.field(repr=False)
     _cursor: SinkCursor = attrs.field(repr=False)
     _wait_for_end: Callable[[], Awaitable[End | None]] = attrs.field(repr=False)
 
@@ -45,7 +45,7 @@ class StreamFacts:
 
     @functools.cached_property
     def request(self) -> Request:
-        return Request.from_json(parse_object(self._encoded))
+        return self._read_request()
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ Facts = TypeVar("Facts", bound=StreamFacts)
 def bridged_info(info: StreamInfo, kind: type[Facts], run: Callable[..., Awaitable[Any]]) -> Facts:
     """`info` for a sink that is not on Trio, and waits for what is by `run(async_function)`."""
     wait = functools.partial(run, info.wait_for_end)
-    return kind(info.id, info.owner, info.label, info._encoded, info._cursor, wait)
+    return kind(info.id, info.owner, info.label, info._read_request, info._cursor, wait)
 
 
 SinkFunction = Callable[[StreamInfo, Chunks], Awaitable[None]]
@@ -126,7 +126,8 @@ class Described(Protocol):
 
     owner: str | None
     label: str | None
-    encoded: bytes
+
+    def shown_request(self) -> Request: ...
 
 
 class SinkTask:
@@ -144,7 +145,12 @@ class SinkTask:
         self.has_exited = False
         self._abort = abort
         self._info = StreamInfo(
-            log.id, plan.owner, plan.label, plan.encoded, self.cursor, self.cursor.wait_for_end
+            log.id,
+            plan.owner,
+            plan.label,
+            plan.shown_request,
+            self.cursor,
+            self.cursor.wait_for_end,
         )
         self._chunks = Chunks(self.cursor)
 

@@ -372,6 +372,8 @@ class StreamTask:
         recovery, clocks, (upstream, model) = self._recovery, self._race.clocks, self._target()
         finish, finish_raw = (None, None) if failure else recovery.finish
         queued, cost = self._time_queued(), recovery.cost
+        if failure and (tap := self.plan.tap):
+            tap.code, tap.wait = failure.code and self.plan.redact(failure.code), failure.wait
         return End(
             seq=len(self.log.items) + 1,
             status=failure.status if failure else "completed",

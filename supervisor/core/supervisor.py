@@ -15,6 +15,7 @@ import trio
 
 from supervisor.chunks import Chunk
 from supervisor.config import Config, Overflow
+from supervisor.core.counting import TokenCount, count_tokens
 from supervisor.core.endpoint import Endpoints, digest_of
 from supervisor.core.log import READER_CAPACITY, Cursor
 from supervisor.core.memory import QUEUED_OVERHEAD, Memory
@@ -241,6 +242,20 @@ class Supervisor:
             self._forget(task)
             raise
         self._start(task)
+
+    async def count_tokens(self, request: Request, owner: str) -> TokenCount:
+        """How many tokens the request's prompt has at its first upstream. No stream is started."""
+        plan = Plan(
+            request, self._endpoints, owner=owner, detached=False, recover="fail", created=0
+        )
+        size = 2 * len(plan.encoded) + QUEUED_OVERHEAD
+        self.memory.admit(owner, size)
+        try:
+            prepared = await plan.prepare(plan.first, request=request)
+            del request
+            return await count_tokens(prepared, self._shared.transport)
+        finally:
+            self.memory.count_request(owner, -size)
 
     def record(self, id: str) -> StreamRecord | None:
         return self._streams[id].record() if id in self._streams else None

@@ -11,7 +11,7 @@ import attrs
 from supervisor.core.tracing import note_caller
 from supervisor.errors import Refused
 from supervisor.gateway.access import Access, StreamSecrets
-from supervisor.gateway.chat import Chat
+from supervisor.gateway.doors import CHAT, MESSAGES, RESPONSES, Doors
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
 from supervisor.gateway.streams import Streams
@@ -19,6 +19,8 @@ from supervisor.service.callers import Caller
 from supervisor.service.streams import StreamService
 
 logger = logging.getLogger("supervisor.gateway")
+
+_DOORS = "models answer at /v1/chat/completions, /v1/messages and /v1/responses"
 
 # A secret opens the one stream that the route names, whoever owns it.
 _HOLDER_OF_SECRET = Caller("", is_admin=True)
@@ -48,11 +50,14 @@ class Gateway:
         self._supervisor = service.supervisor
         self._secrets = secrets
         self._render_metrics = metrics
-        chat, streams = Chat(service), Streams(service, secrets)
+        doors, streams = Doors(service), Streams(service, secrets)
         self._routes = [
-            _Route("POST", "/v1/chat/completions", chat.complete),
-            _Route("GET", "/v1/models", chat.models),
-            _Route("GET", "/v1/models/(?P<id>.+)", chat.model),
+            _Route("POST", "/v1/chat/completions", functools.partial(doors.answer, CHAT)),
+            _Route("POST", "/v1/messages", functools.partial(doors.answer, MESSAGES)),
+            _Route("POST", "/v1/messages/count_tokens", doors.count_tokens),
+            _Route("POST", "/v1/responses", functools.partial(doors.answer, RESPONSES)),
+            _Route("GET", "/v1/models", doors.models),
+            _Route("GET", "/v1/models/(?P<id>.+)", doors.model),
             _Route("POST", "/v1/streams", streams.start),
             _Route("GET", "/v1/streams/(?P<id>[^/]+)/events", streams.follow, "token or secret"),
             _Route("DELETE", "/v1/streams/(?P<id>[^/]+)", streams.cancel),
@@ -109,7 +114,7 @@ class Gateway:
 
         self._require_token(exchange)
         if not allowed:
-            raise Refused("not_found", "no such endpoint; chat is at /v1/chat/completions")
+            raise Refused("not_found", f"no such endpoint; {_DOORS}")
         exchange.reply_headers["allow"] = methods = ", ".join(allowed)
         raise Refused("method_not_allowed", f"this endpoint takes {methods}")
 

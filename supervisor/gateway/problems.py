@@ -1,12 +1,16 @@
-"""Refusals and failed streams, as HTTP statuses with the error body that OpenAI's SDKs read."""
+"""Refusals and failed streams, as HTTP statuses with an error body in the door's own shape."""
 
-from typing import Any, Self
+import math
+from typing import Self
 
 import attrs
 
 from supervisor.chunks import End
 from supervisor.errors import Refused
 from supervisor.gateway.exchange import Exchange
+from supervisor.wire.formats.messages_reply import MessagesWriter
+from supervisor.wire.formats.writer import ReplyWriter
+from supervisor.wire.tap import Tap
 
 _STATUS_OF_REFUSAL = {
     "bad_request": 400,
@@ -33,7 +37,6 @@ _STATUS_OF_REASON = {
 }
 # Any other cause is a 502. An upstream's 401 would otherwise blame the caller's token.
 _STATUS_OF_CAUSE = {"request": 400, "context": 400, "rate_limit": 429}
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 @attrs.frozen
@@ -42,6 +45,10 @@ class Problem:
     code: str
     message: str
     worth_retrying: bool
+    # Our own code, which a provider's may have displaced, and the seconds that it asked to wait.
+    reason: str | None = None
+    wait: float | None = None
+    type: None = None
 
     @classmethod
     def of_refusal(cls, error: Refused) -> Self:
@@ -49,7 +56,7 @@ class Problem:
         return cls(status, error.code, error.message, worth_retrying=status in (408, 503))
 
     @classmethod
-    def of_end(cls, end: End) -> Self:
+    def of_end(cls, end: End, tap: Tap) -> Self:
         code = str(end.reason)
         if end.status == "timed_out":
             status, code = _STATUS_OF_REASON.get(code, 504), f"timeout_{code}"
@@ -60,17 +67,19 @@ class Problem:
             code = f"upstream_{end.cause}" if end.cause and code in ("http", "upstream") else code
             # Agents shorten their history when they see this one.
             code = "context_length_exceeded" if end.cause == "context" else code
+        # A code about the upstream's key would be taken for one about the caller's.
+        theirs = None if end.cause in ("auth", "context") else tap.code
         # We have retried all that deserves it, and an SDK's retries would multiply ours.
-        return cls(status, code, end.detail or code, worth_retrying=end.reason == "shutdown")
-
-    @property
-    def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        type = _TYPES.get(self.status, usual)
-        return {"error": {"message": self.message, "type": type, "param": None, "code": self.code}}
+        worth_retrying, wait = end.reason == "shutdown", tap.wait if status == 429 else None
+        return cls(status, theirs or code, end.detail or code, worth_retrying, code, wait)
 
     async def send(self, exchange: Exchange) -> None:
         exchange.reply_headers["x-should-retry"] = "true" if self.worth_retrying else "false"
         if self.status == 401:
             exchange.reply_headers["www-authenticate"] = "Bearer"
-        await exchange.reply_json(self.status, self.body)
+        if self.wait is not None:
+            exchange.reply_headers["retry-after"] = str(math.ceil(self.wait))
+        # Both vendors have a /v1/models, and only Anthropic's clients send this header.
+        is_anthropic = "/v1/messages" in exchange.path or "anthropic-version" in exchange.headers
+        writer = MessagesWriter if is_anthropic else ReplyWriter
+        await exchange.reply_json(self.status, writer.error_body(self))

@@ -8,8 +8,8 @@ import trio
 from supervisor.chunks import Chunk, End
 from supervisor.errors import BadRequest, Refused
 from supervisor.gateway.access import StreamSecrets
-from supervisor.gateway.chat_request import HEADER_PREFIX
 from supervisor.gateway.exchange import Exchange
+from supervisor.gateway.settings import HEADER_PREFIX
 from supervisor.request import Request
 from supervisor.service.store import Record
 from supervisor.service.streams import StreamService
@@ -25,7 +25,7 @@ class Streams:
     async def start(self, exchange: Exchange) -> None:
         body = await exchange.read_json()
         if any(name.startswith(HEADER_PREFIX) for name in exchange.headers):
-            raise BadRequest("X-Streamsup headers are for chat completions; use the body's fields")
+            raise BadRequest("X-Streamsup headers are not for this endpoint; use the body's fields")
         request, key = Request.from_json(body), exchange.headers.get("idempotency-key")
         detaching = self._service.detach(request, exchange.caller.owner, key)
         # Parsed, a request takes many times the memory that is counted for it.

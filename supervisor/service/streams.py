@@ -20,7 +20,9 @@ from supervisor.errors import BadRequest, Refused
 from supervisor.request import Request
 from supervisor.result import Result, condensed, is_hole
 from supervisor.service.clients import ClientBuffers
+from supervisor.service.states import StateMemory
 from supervisor.service.store import Idempotency, Record, Store
+from supervisor.wire.formats.stored import shown_request
 
 _ID_LENGTH = 16
 _MAX_KEY = 256
@@ -55,6 +57,7 @@ class StreamService:
         self.supervisor = supervisor
         self.store = store
         self.clients = ClientBuffers(supervisor)
+        self.states = StateMemory(lambda: supervisor.config.limits.memory_bytes // 16)
         self._key_locks = weakref.WeakValueDictionary[tuple[str, str], trio.Lock]()
 
     @contextlib.asynccontextmanager
@@ -156,7 +159,7 @@ class StreamService:
         shown = attrs.filters.exclude("end", "opaque", "_conversion")
         return attrs.asdict(stream, recurse=False) | {
             "end": end,
-            "request": request and msgspec.Raw(request),
+            "request": request and shown_request(request),
             "result": result and attrs.asdict(result, recurse=False, filter=shown),
         }
 

@@ -12,9 +12,10 @@ import attrs
 import httpx
 import trio
 
+from ..wire.formats.writer import encode
 from . import steps
 from .dialects import dialect_for
-from .dialects.base import BROKEN_JSON, encode
+from .reply import BROKEN_JSON, MockReply
 from .steps import Ending, Step, Wait, leaves
 
 
@@ -35,7 +36,7 @@ class ReceivedRequest:
 
     @property
     def dialect(self) -> str:
-        return dialect_for(self.path).name
+        return dialect_for(self.path).dialect
 
     @property
     def is_wrap_up(self) -> bool:
@@ -88,7 +89,7 @@ class Renderer:
         flat = list(leaves(turn))
         usage = next((step for step in reversed(flat) if isinstance(step, steps.SetUsage)), None)
         body = request.json if isinstance(request.json, dict) else {}
-        self._reply = dialect_for(request.path)(request.path, body, usage)
+        self._reply = MockReply(request.path, body, usage)
 
         self._respond = next((s for s in flat if isinstance(s, steps.Respond)), steps.Respond())
         chosen_type = self._respond.content_type
@@ -96,7 +97,7 @@ class Renderer:
             "application/json"
         )
         recorded_type = next((s.content_type for s in flat if isinstance(s, steps.RawBytes)), None)
-        usual_type = self._reply.content_type if self._streams else "application/json"
+        usual_type = self._reply.writer.content_type if self._streams else "application/json"
         self._content_type = chosen_type or recorded_type or usual_type
 
         sending = [step for step in flat if not isinstance(step, Wait)]
@@ -128,12 +129,14 @@ class Renderer:
                     for event in reply.call_tool(step):
                         yield from self._stream([event])
                 case steps.Ping():
-                    yield from self._stream([reply.ping()])
+                    yield from self._stream([reply.writer.ping()])
                 case steps.Finish(reason, marker):
                     yield from self._finish(reason, marker=marker)
                 case steps.Error():
                     self._needs_finish = False
-                    yield from self._either(reply.error_event(step), encode(reply.error_body(step)))
+                    yield from self._either(
+                        reply.writer.error_event(step), encode(reply.writer.error_body(step))
+                    )
                 case steps.BadJson():
                     yield from self._either(reply.bad_json(), BROKEN_JSON)
                 case steps.RawBytes(pieces):
@@ -172,22 +175,26 @@ class Renderer:
     def _finish(self, reason: steps.Reason, *, marker: bool) -> Iterator[Action]:
         reply, events = self._reply, []
         if self._needs_finish:
-            events = reply.finish(reason) if self._streams else [encode(reply.whole(reason))]
+            events = (
+                reply.writer.finish(reason)
+                if self._streams
+                else [encode(reply.writer.whole(reason))]
+            )
         self._needs_finish = False
         if marker and self._streams:
-            events += reply.marker
+            events += reply.writer.marker
         return self._write(events)
 
     def _stop(self, ending: Ending) -> Iterator[Action]:
-        if not self._streams and self._needs_finish and self._reply.blocks:
-            body = encode(self._reply.whole("stop"))
+        if not self._streams and self._needs_finish and self._reply.writer.blocks:
+            body = encode(self._reply.writer.whole("stop"))
             yield from self._write([body[: len(body) // 2]])
         if ending is Ending.CLEAN:
             yield from self._head()
         yield ending
 
     def _http_error(self, step: steps.HttpError) -> Iterator[Action]:
-        body = self._reply.error_body(step.error) if step.body is None else step.body
+        body = self._reply.writer.error_body(step.error) if step.body is None else step.body
         if isinstance(body, str):
             body = body.encode()
         self._respond = steps.Respond(step.error.status, headers=step.headers)

@@ -59,16 +59,20 @@ class ToolUse:
     source: dict[str, Any]
 
     def parsed(self) -> dict[str, Any] | msgspec.Raw:
-        """The arguments as an object. A model's mistake must not end its conversation."""
-        text = self.arguments.strip()
-        # Parsing keeps the GIL, so it would hold up the event loop even from a thread.
-        if len(text) > _LONGEST_PARSED and text[0] == "{" and is_strict_json(text):
-            return msgspec.Raw(text)
-        with contextlib.suppress(Malformed):
-            # Groq says "null" for a call without arguments.
-            if isinstance(value := parse_mended(text or "null"), dict | None):
-                return value or {}
-        return {"invalid_json": self.arguments}
+        return parsed_arguments(self.arguments)
+
+
+def parsed_arguments(arguments: str) -> dict[str, Any] | msgspec.Raw:
+    """The arguments as an object. A model's mistake must not end its conversation."""
+    text = arguments.strip()
+    # Parsing keeps the GIL, so it would hold up the event loop even from a thread.
+    if len(text) > _LONGEST_PARSED and text[0] == "{" and is_strict_json(text):
+        return msgspec.Raw(text)
+    with contextlib.suppress(Malformed):
+        # Groq says "null" for a call without arguments.
+        if isinstance(value := parse_mended(text or "null"), dict | None):
+            return value or {}
+    return {"invalid_json": arguments}
 
 
 class Placed(msgspec.Struct):

@@ -11,10 +11,11 @@ import attrs
 
 from supervisor.errors import BadRequest
 from supervisor.request import PARAM_TABLES, Message
-from supervisor.wire.failures import MAX_VALUES, Failure, check_values
+from supervisor.wire.failures import MAX_VALUES, Failure, check_values, too_many
 from supervisor.wire.framing import HEARTBEAT, Event, Framer, SseFramer, WholeFramer, without_marker
 from supervisor.wire.output import ReplyBuilder
 from supervisor.wire.payload import Malformed, json_or_text, objects, starts_as_json
+from supervisor.wire.tap import Source
 
 # Stop sequences by each vendor's name.
 _STOP_PARAMS = ("stop", "stop_sequences", "stopSequences")
@@ -41,6 +42,11 @@ _NOT_FOR_EVENT = frozenset({HEARTBEAT[0], b"error", WholeFramer.REPLY})
 
 # An event that lies within one piece is too short to hold too many values.
 _LONGEST_PIECE = 1 << 16
+
+# Of events that are kept for a door: what Python needs for each, and how much may pile up. The door
+# takes them only when there are chunks too.
+_EVENT_OVERHEAD = 200
+_MOST_BARREN = 1 << 25
 
 
 @attrs.frozen(kw_only=True)
@@ -164,8 +170,12 @@ class Decoder:
         content_type: str,
         limit: int,
         raw: bool = False,
+        source: Source | None = None,
     ) -> None:
         self._out = out
+        self._source = source
+        # The bytes of the latest events from which nothing was read.
+        self._barren = 0
         self._dialect = dialect(out)
         self._raw = raw
         self._piece = min(limit, _LONGEST_PIECE)
@@ -177,6 +187,7 @@ class Decoder:
             self._framer = WholeFramer(limit, self._framer)
         elif "html" in media_type or media_type.startswith(("image/", "audio/", "video/")):
             raise Failure("malformed", f"answered with {media_type}, not a stream; check its url")
+        self._read_event = self._dialect.event if source is None else self._read_and_keep
         self.buffered = self._framer.buffered
 
     def feed(self, data: bytes) -> bool:
@@ -210,8 +221,20 @@ class Decoder:
                 check_values(data, "an event")
             yield name, data
 
+    def _read_and_keep(self, name: bytes, data: bytes) -> None:
+        source, batch = self._source, self._out.batch
+        before = len(batch)
+        self._dialect.event(name, data)
+        if source is None or source.events is None:
+            return
+        source.events.append((name, data, batch[before:]))
+        source.size += len(data) + _EVENT_OVERHEAD
+        self._barren = self._barren + len(data) + _EVENT_OVERHEAD if len(batch) == before else 0
+        if self._barren > _MOST_BARREN:
+            raise too_many("the reply", _MOST_BARREN, "bytes in a row that say nothing")
+
     def _read(self, events: Iterable[Event]) -> None:
-        out, read_event, raw = self._out, self._dialect.event, self._raw
+        out, read_event, raw = self._out, self._read_event, self._raw
         for name, data in events:
             if out.ended:
                 return
@@ -225,6 +248,8 @@ class Decoder:
                     self._dialect.error(json_or_text(data))
                 elif name == WholeFramer.REPLY:
                     self._dialect.reply(data)
+                    if self._source is not None:
+                        self._source.events = None
             except (Malformed, RecursionError):
                 if (payload := without_marker(data)) == data:
                     out.gap()

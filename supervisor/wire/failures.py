@@ -215,7 +215,8 @@ _STATUS_OF_CODE = _by_code(_CODES_OF_STATUS)
 
 @attrs.define(auto_exc=True)
 class Failure(Exception):
-    """The end of an attempt that did not complete. `wait` is the server's hint, in seconds."""
+    """The end of an attempt that did not complete. `wait` is the server's hint, in seconds, and
+    `code` its own word for the error."""
 
     reason: Reason
     detail: str
@@ -223,6 +224,7 @@ class Failure(Exception):
     transient: bool = False
     cause: Cause | None = None
     wait: float | None = None
+    code: str | None = None
 
     def bare(self) -> "Failure":
         """This failure without the frames that it passed through, which would hold the output."""
@@ -284,7 +286,13 @@ def _classify(
         transient=cause in ("rate_limit", "unavailable"),
         cause=cause,
         wait=wait,
+        code=_own_code(error),
     )
+
+
+def _own_code(error: dict[str, Any]) -> str | None:
+    code = error.get("code") or _field(error, "details", "error_code")
+    return code if isinstance(code, str) and re.fullmatch(r"[\w.-]{1,64}", code, re.ASCII) else None
 
 
 def _stated_cause(error: dict[str, Any], status: int, url: str) -> Cause | None:

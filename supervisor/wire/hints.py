@@ -68,6 +68,11 @@ def shaping_params(params: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
+def names_of(param: str) -> list[str]:
+    """The dotted places that a param has, in any vendor's body."""
+    return [param, *_SHAPING.get(param, "").split()]
+
+
 def phrase(
     dialect: type[Dialect],
     call: Call,
@@ -84,7 +89,7 @@ def phrase(
     together = attrs.evolve(call, params=merged(configured, asked)) if configured or asked else call
     lacking = dialect.lacks(together)
     if is_fallback:
-        dropped = asked.keys() & {*lacking, *_rejected(together, asked)}
+        dropped = asked.keys() & {*lacking, *rejected(together, asked)}
         if "stop" in dropped and "stop" not in never:
             raise BadRequest("params.stop: this model takes no stop sequences")
         asked = {name: value for name, value in asked.items() if name not in dropped}
@@ -110,7 +115,8 @@ def phrase(
     return call, attrs.evolve(post, body=body, dropped=tuple(sorted({*dropped, *post.dropped})))
 
 
-def _rejected(call: Call, asked: Collection[str]) -> list[str]:
+def rejected(call: Call, asked: Collection[str]) -> list[str]:
+    """The params that the model of `call` would answer with a 400."""
     model = call.model or ""
     names = [name for key, names in _REJECTED_BY.items() if re.search(key, model) for name in names]
     if "claude" in model and call.params.keys() >= {"temperature", "top_p"}:

@@ -182,7 +182,7 @@ async def test_curl(door):
         output = (await trio.run_process(command, capture_stdout=True)).stdout.decode()
         *chunks, last = events(output)
         assert [chunk["choices"][0]["delta"] for chunk in chunks] == [
-            {"role": "assistant"},
+            {"role": "assistant", "content": "", "refusal": None},
             {"content": "Hel"},
             {"content": "lo"},
             {},

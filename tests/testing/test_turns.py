@@ -78,7 +78,7 @@ async def test_every_dialect_plays_every_kind_of_event(dialect):
 
 async def test_an_openai_event_has_a_realistic_size_and_escapes_surrogates():
     event = (await pieces([say("a", "\ud83d")], CHAT))[1]
-    assert 270 < len(event) < 310
+    assert 260 < len(event) < 310
     assert rb'"content":"\ud83d"' in event
 
 

@@ -1,7 +1,7 @@
 """Gemini's generateContent."""
 
-from ..steps import Error, Reason
-from .base import Json, MockReply, ReplyBlock, encode
+from ...chunks import Usage
+from ...wire.formats.writer import Fault, Json, ReplyBlock, ReplyWriter, encode
 
 _REASONS = {
     "stop": "STOP",
@@ -19,13 +19,8 @@ _STATUSES = {
 }
 
 
-class GeminiReply(MockReply):
-    name = "gemini"
-    refusal_reason = "content_filter"
-
-    @property
-    def streams(self) -> bool:
-        return self.path.endswith(":streamGenerateContent")
+class GeminiWriter(ReplyWriter):
+    dialect = "gemini"
 
     def frame(self, payload: bytes) -> bytes:
         return b"data: %b\r\n\r\n" % payload
@@ -37,42 +32,43 @@ class GeminiReply(MockReply):
     def delta(self, block: ReplyBlock, text: str) -> list[bytes]:
         return [] if block.kind == "tool" else [self._event(_parts(block, text))]
 
-    def closing(self, reason: Reason) -> list[bytes]:
+    def closing(self, reason: str) -> list[bytes]:
         return [self._event([{"text": ""}], reason)]
 
-    def whole(self, reason: Reason) -> Json:
+    def whole(self, reason: str) -> Json:
         parts = [part for block in self.blocks for part in _parts(block, block.text)]
         return self._response(parts, reason)
 
     def ping(self) -> bytes:
         return self._event([{"text": ""}])
 
-    def error_body(self, error: Error) -> Json:
+    @classmethod
+    def error_body(cls, error: Fault) -> Json:
         code = error.code if isinstance(error.code, int) else error.status
         status = error.type
         if status in (None, "server_error"):
             status = _STATUSES.get(code, "INTERNAL" if code >= 500 else "INVALID_ARGUMENT")
         return {"error": {"code": code, "message": error.message, "status": status}}
 
-    def _event(self, parts: list[Json], reason: Reason | None = None) -> bytes:
+    def _event(self, parts: list[Json], reason: str | None = None) -> bytes:
         return self.frame(encode(self._response(parts, reason)))
 
-    def _response(self, parts: list[Json], reason: Reason | None) -> Json:
-        usage = self.usage
+    def _response(self, parts: list[Json], reason: str | None) -> Json:
+        usage = self.usage or Usage()
         candidate = {"content": {"parts": parts, "role": "model"}, "index": 0}
-        counts = {"promptTokenCount": usage.input, "totalTokenCount": usage.input}
+        counts = {"promptTokenCount": usage.input_tokens, "totalTokenCount": usage.input_tokens}
         if reason:
             candidate["finishReason"] = _REASONS[reason]
             counts |= {
-                "candidatesTokenCount": usage.output - usage.reasoning,
-                "thoughtsTokenCount": usage.reasoning,
-                "cachedContentTokenCount": usage.cached,
-                "totalTokenCount": usage.input + usage.output,
+                "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
+                "thoughtsTokenCount": usage.reasoning_tokens,
+                "cachedContentTokenCount": usage.cached_tokens,
+                "totalTokenCount": usage.input_tokens + usage.output_tokens,
             }
         return {
             "candidates": [candidate],
             "usageMetadata": counts,
-            "modelVersion": self.path.rpartition("/")[2].rpartition(":")[0],
+            "modelVersion": self.model,
             "responseId": "mock",
         }
 
@@ -82,4 +78,4 @@ def _parts(block: ReplyBlock, text: str) -> list[Json]:
         return [{"text": text, "thought": True} if block.kind == "reasoning" else {"text": text}]
     if block.arguments is None:  # A call arrives whole or not at all.
         return []
-    return [{"functionCall": {"id": block.call_id, "name": block.name, "args": block.arguments}}]
+    return [{"functionCall": {"id": block.id, "name": block.name, "args": block.arguments}}]

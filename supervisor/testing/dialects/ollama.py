@@ -1,16 +1,12 @@
 """Ollama's native chat."""
 
-from ..steps import Error, Reason
-from .base import Json, MockReply, ReplyBlock, encode
+from ...chunks import Usage
+from ...wire.formats.writer import Fault, Json, ReplyBlock, ReplyWriter, encode
 
 
-class OllamaReply(MockReply):
-    name = "ollama"
+class OllamaWriter(ReplyWriter):
+    dialect = "ollama"
     content_type = "application/x-ndjson"
-
-    @property
-    def streams(self) -> bool:
-        return self.request.get("stream") is not False
 
     def frame(self, payload: bytes) -> bytes:
         return payload + b"\n"
@@ -24,10 +20,10 @@ class OllamaReply(MockReply):
             return []
         return [self._line({"thinking" if block.kind == "reasoning" else "content": text})]
 
-    def closing(self, reason: Reason) -> list[bytes]:
+    def closing(self, reason: str) -> list[bytes]:
         return [self._line({}, reason)]
 
-    def whole(self, reason: Reason) -> Json:
+    def whole(self, reason: str) -> Json:
         message = {
             "content": self.text_of("text", "refusal"),
             "thinking": self.text_of("reasoning"),
@@ -38,13 +34,14 @@ class OllamaReply(MockReply):
     def ping(self) -> bytes:
         return self._line({})
 
-    def error_body(self, error: Error) -> Json:
+    @classmethod
+    def error_body(cls, error: Fault) -> Json:
         return {"error": error.message}
 
-    def _line(self, message: Json, reason: Reason | None = None) -> bytes:
+    def _line(self, message: Json, reason: str | None = None) -> bytes:
         return self.frame(encode(self._response(message, reason)))
 
-    def _response(self, message: Json, reason: Reason | None) -> Json:
+    def _response(self, message: Json, reason: str | None) -> Json:
         response: Json = {
             "model": self.model,
             "created_at": "2026-01-01T00:00:00.000000Z",
@@ -53,8 +50,9 @@ class OllamaReply(MockReply):
         }
         if reason:
             response["done_reason"] = "length" if reason == "length" else "stop"
-            response["prompt_eval_count"] = self.usage.input
-            response["eval_count"] = self.usage.output
+            usage = self.usage or Usage()
+            response["prompt_eval_count"] = usage.input_tokens
+            response["eval_count"] = usage.output_tokens
         return response
 
 
@@ -62,7 +60,7 @@ def _calls(blocks: list[ReplyBlock]) -> list[Json]:
     # A call arrives whole or not at all.
     return [
         {
-            "id": call.call_id,
+            "id": call.id,
             "function": {"index": call.call_index, "name": call.name, "arguments": call.arguments},
         }
         for call in blocks

@@ -2,8 +2,7 @@
 
 import re
 
-from ..steps import Error, Reason
-from .base import Json, MockReply, ReplyBlock
+from ...wire.formats.writer import Fault, Json, ReplyBlock, ReplyWriter
 
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
@@ -15,25 +14,22 @@ def _event(text: str, name: str | None = None) -> bytes:
     return head + b"".join(b"data: %b\n" % line for line in lines) + b"\n"
 
 
-class PlainReply(MockReply):
-    name = "sse"
+class PlainWriter(ReplyWriter):
+    dialect = "sse"
     marker = (_event("[DONE]", "done"),)
-
-    @property
-    def streams(self) -> bool:
-        return self.request.get("stream") is not False
 
     def delta(self, block: ReplyBlock, text: str) -> list[bytes]:
         return [_event(text, None if block.kind in ("text", "refusal") else block.kind)]
 
-    def closing(self, reason: Reason) -> list[bytes]:
+    def closing(self, reason: str) -> list[bytes]:
         return []
 
-    def whole(self, reason: Reason) -> Json:
+    def whole(self, reason: str) -> Json:
         return {"text": self.text_of("text", "refusal")}
 
-    def error_event(self, error: Error) -> bytes:
+    def error_event(self, error: Fault) -> bytes:
         return _event(error.message, "error")
 
-    def error_body(self, error: Error) -> Json:
+    @classmethod
+    def error_body(cls, error: Fault) -> Json:
         return {"error": {"message": error.message}}

@@ -1,0 +1,124 @@
+"""The doors at which a model answers. One flow serves the three formats."""
+
+import functools
+import time
+from typing import Any, NamedTuple
+
+from supervisor.errors import BadRequest
+from supervisor.gateway.exchange import Exchange
+from supervisor.gateway.problems import Problem
+from supervisor.gateway.reply import DoorReply
+from supervisor.gateway.routing import model_names, route
+from supervisor.gateway.settings import settings_in
+from supervisor.net.exchange import check_header
+from supervisor.service.streams import StreamService
+from supervisor.structure import expect
+from supervisor.wire.formats.chat_reply import ChatRelay, ChatWriter
+from supervisor.wire.formats.chat_request import ChatRequest
+from supervisor.wire.formats.messages_reply import MessagesRelay, MessagesWriter
+from supervisor.wire.formats.messages_request import MessagesRequest
+from supervisor.wire.formats.responses_reply import ResponsesRelay, ResponsesWriter
+from supervisor.wire.formats.responses_request import ResponsesRequest
+from supervisor.wire.formats.writer import Relay, ReplyWriter
+from supervisor.wire.native import NativeRequest, field, split_fields
+from supervisor.wire.tap import Tap
+
+# Resident bytes of a connection that waits for a stream.
+_OVERHEAD = 32 * 1024
+
+
+class DoorFormat(NamedTuple):
+    request: type[NativeRequest]
+    writer: type[ReplyWriter]
+    relay: type[Relay]
+
+
+CHAT = DoorFormat(ChatRequest, ChatWriter, ChatRelay)
+MESSAGES = DoorFormat(MessagesRequest, MessagesWriter, MessagesRelay)
+RESPONSES = DoorFormat(ResponsesRequest, ResponsesWriter, ResponsesRelay)
+
+
+class Doors:
+    def __init__(self, service: StreamService) -> None:
+        self._service = service
+        self._supervisor = service.supervisor
+
+    async def answer(self, format: DoorFormat, exchange: Exchange) -> None:
+        service, owner = self._service, exchange.caller.owner
+        request, writer, is_streamed = await self._read(format, exchange)
+        tap, first = request.tap, str(request.upstream)
+        starting = service.start(request, owner, _OVERHEAD)
+        # From here on, only the stream's own copy is counted.
+        del request
+        async with starting as stream:
+            exchange.reply_headers["x-streamsup-id"] = writer.id = stream.id
+            remember = functools.partial(service.states.remember, owner)
+            reply = DoorReply(writer, format.relay, stream, tap, first, exchange, remember)
+            if is_streamed:
+                await exchange.relay(stream, reply.render, reply.keep_alive)
+            while stream.end is None:
+                await stream.feed(reply.gather)
+            if exchange.started:
+                return
+            if stream.end.status == "completed":
+                async with service.clients.turn_to_reply(stream.resident):
+                    sending = exchange.reply_json(200, reply.whole())
+            else:
+                exchange.reply_headers["x-streamsup-upstream"] = str(stream.end.upstream)
+                sending = Problem.of_end(stream.end, tap).send(exchange)
+        # And from here on, only the encoded reply.
+        del stream, reply, writer, tap
+        await sending
+
+    async def count_tokens(self, exchange: Exchange) -> None:
+        request, _, _ = await self._read(MESSAGES, exchange)
+        exchange.reply_headers["x-streamsup-upstream"] = str(request.upstream)
+        counting = self._supervisor.count_tokens(request, exchange.caller.owner)
+        del request
+        tokens, is_estimate = await counting
+        await exchange.reply_json(200, {"input_tokens": tokens, "estimated": is_estimate})
+
+    async def models(self, exchange: Exchange) -> None:
+        models = [_model(name) for name in model_names(self._supervisor.config)]
+        await exchange.reply_json(200, {"object": "list", "data": models})
+
+    async def model(self, exchange: Exchange, id: str) -> None:
+        route(id, self._supervisor.config)
+        await exchange.reply_json(200, _model(id))
+
+    async def _read(
+        self, format: DoorFormat, exchange: Exchange
+    ) -> tuple[NativeRequest, ReplyWriter, bool]:
+        """The request, the writer of its reply, and whether that is streamed."""
+        body = split_fields(await exchange.read_body())
+        config, given = self._supervisor.config, exchange.headers
+        recall = functools.partial(self._service.states.recall, exchange.caller.owner)
+        try:
+            name = expect(field(body, "model", str), str, "model")
+            is_streamed = bool(field(body, "stream", bool))
+            upstream, model = route(name, config)
+            # The client's words for these two go no further.
+            del body["model"]
+            body.pop("stream", None)
+            writer = format.writer("", name, int(time.time()))
+            writer.heed(body)
+            headers = {key: given[key] for key in format.request.passed_headers if key in given}
+            for header in headers.items():
+                check_header(*header)
+            fields: dict[str, Any] = {
+                "recover": "fail" if is_streamed else "restart",
+                **settings_in(given),
+            }
+            fields |= format.request.read(body, upstream, config.upstreams, recall)
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
+        if is_streamed and fields["recover"] == "restart":
+            raise BadRequest("a streamed reply cannot take text back, so it cannot restart")
+        tap = Tap(wants_events=is_streamed or format.relay.can_fold, is_streamed=is_streamed)
+        fields |= {"upstream": upstream, "model": model, "headers": headers, "tap": tap}
+        request = format.request(**fields)
+        return request, writer, is_streamed
+
+
+def _model(id: str) -> dict[str, Any]:
+    return {"id": id, "object": "model", "created": 0, "owned_by": "streamsup"}

@@ -1,0 +1,102 @@
+"""From a stream's chunks to the reply at a door: passed on if it can be, and otherwise written."""
+
+from collections.abc import Callable
+
+import attrs
+
+from supervisor.chunks import Chunk, End, Opaque, Reasoning, Refusal, Retry, Text, ToolDelta
+from supervisor.core.log import Cursor
+from supervisor.gateway.exchange import Exchange
+from supervisor.gateway.problems import Problem
+from supervisor.wire.formats.writer import Json, Relay, ReplyWriter
+from supervisor.wire.tap import Source, Tap
+
+_CONTENT = (Text, Reasoning, Refusal, ToolDelta)
+
+
+@attrs.define
+class DoorReply:
+    """Use `render` and `keep_alive` for a streamed reply, or else `gather` and then `whole`."""
+
+    _writer: ReplyWriter
+    _make_relay: type[Relay]
+    _stream: Cursor
+    _tap: Tap
+    # The upstream that the request's `model` named.
+    _first: str
+    _exchange: Exchange
+    _remember: Callable[[str, bytes], None]
+    # The attempt that the client is hearing, and if its events are passed on, their relay.
+    _source: Source | None = None
+    _relay: Relay | None = None
+    _asked_model: str = attrs.Factory(lambda self: self._writer.model, takes_self=True)
+
+    def render(self, batch: list[Chunk]) -> bytes:
+        if type(end := batch[-1]) is End:
+            return self._ending(end)
+        if self._relay is not None and Retry not in map(type, batch):
+            return self._relay.take()
+        events: list[bytes] = []
+        writer = self._writer
+        for chunk in batch:
+            if self._source is None and isinstance(chunk, _CONTENT):
+                self._hear(self._tap.sources[0])
+            if type(chunk) is Retry:
+                events += self._leave_relay()
+                events += writer.discard(chunk) if chunk.discard else ()
+            elif self._relay is not None:
+                continue
+            elif type(chunk) is Text or isinstance(chunk, Reasoning | Refusal):
+                events += writer.say(chunk.type, chunk.text)
+            elif type(chunk) is Opaque:
+                writer.states.append({"upstream": chunk.upstream, "data": chunk.data})
+        return b"".join(events) + (self._relay.take() if self._relay else b"")
+
+    def keep_alive(self) -> bytes:
+        return (self._relay.take() if self._relay else b"") + self._writer.keep_alive()
+
+    def gather(self, batch: list[Chunk]) -> bool:
+        if (sources := self._tap.sources) and sources[-1] is not self._source:
+            self._hear(sources[-1])
+        if self._relay is not None:
+            self._relay.fold()
+        return True
+
+    def whole(self) -> Json:
+        self.gather([])
+        result = self._stream.so_far()
+        self._writer.prepare(self._tap.request, result)
+        whole = (self._relay and self._relay.whole()) or self._writer.whole_of(result)
+        self._note_issued()
+        return whole
+
+    def _ending(self, end: End) -> bytes:
+        writer = self._writer
+        if end.status != "completed":
+            before = b"".join(self._leave_relay())
+            return before + writer.break_off(Problem.of_end(end, self._tap))
+        if self._source is None:
+            self._hear(self._tap.sources[-1])
+        result, relay = self._stream.so_far(), self._relay
+        writer.prepare(self._tap.request, result)
+        events = [relay.take(), *relay.ending(result)] if relay else writer.ending(result)
+        self._note_issued()
+        return b"".join(events)
+
+    def _hear(self, source: Source) -> None:
+        self._source, is_first = source, source.upstream == self._first
+        self._writer.model = self._asked_model if is_first else source.upstream
+        self._exchange.reply_headers["x-streamsup-upstream"] = source.upstream
+        can_pass = source.events is not None
+        self._relay = (
+            self._make_relay(self._writer, source, is_first=is_first) if can_pass else None
+        )
+
+    def _leave_relay(self) -> list[bytes]:
+        """Only one attempt's events can be passed on, as they have their own numbers and ids."""
+        relay, self._relay = self._relay, None
+        return [relay.take(), *relay.hand_over()] if relay else []
+
+    def _note_issued(self) -> None:
+        for key, value in (*self._writer.issued(), *(self._relay.issued() if self._relay else ())):
+            self._remember(key, value)

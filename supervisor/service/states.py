@@ -1,0 +1,43 @@
+"""Opaque state that clients do not send back, remembered for their next turn."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+
+# Bytes that an entry takes beyond its value.
+_OVERHEAD = 250
+
+
+class StateMemory:
+    """Holds `limit()` bytes at most. Past that, the owner who holds most loses what they have
+    used least recently, so nobody can crowd the others out."""
+
+    def __init__(self, limit: Callable[[], int]) -> None:
+        self._limit = limit
+        self._entries: dict[str, OrderedDict[str, bytes]] = {}
+        self._sizes: Counter[str] = Counter()
+        self._total = 0
+
+    def recall(self, owner: str, key: str) -> bytes | None:
+        if (entries := self._entries.get(owner)) is None or key not in entries:
+            return None
+        entries.move_to_end(key)
+        return entries[key]
+
+    def remember(self, owner: str, key: str, value: bytes) -> None:
+        if self.recall(owner, key) is not None:
+            self._forget(owner, key)
+        # A copy, without the room to grow that an encoder leaves.
+        self._entries.setdefault(owner, OrderedDict())[key] = bytes(memoryview(value))
+        self._count(owner, len(value) + _OVERHEAD)
+        while self._total > self._limit():
+            [(largest, _)] = self._sizes.most_common(1)
+            self._forget(largest, next(iter(self._entries[largest])))
+
+    def _forget(self, owner: str, key: str) -> None:
+        self._count(owner, -len(self._entries[owner].pop(key)) - _OVERHEAD)
+        if not self._entries[owner]:
+            del self._entries[owner], self._sizes[owner]
+
+    def _count(self, owner: str, size: int) -> None:
+        self._sizes[owner] += size
+        self._total += size

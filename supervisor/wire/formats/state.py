@@ -1,0 +1,123 @@
+"""How a provider's opaque state travels through a client, and finds the upstream that issued it.
+
+A format has a field for such state, such as a thinking block's `signature`. It holds one of:
+
+- What the request's first upstream put there, untouched.
+- The same from another upstream, *marked* with that upstream's name.
+- The `opaque` chunks of a reply that we wrote ourselves, *sealed* in one string.
+"""
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from supervisor.config import Upstream
+from supervisor.errors import BadRequest
+from supervisor.request import parse_json
+from supervisor.wire.native import Fields, Recall
+
+# In every string of ours, so that one search tells whether a conversation has any.
+OURS = "streamsup1"
+_MARKED, _SEALED, _CALL_ID = f"{OURS}m", f"{OURS}s", f"toolu_{OURS}"
+
+# An `opaque` entry of a message. None says that those before it were of a discarded attempt.
+State = dict[str, Any] | None
+
+# Many servers number their calls afresh in each turn, or use characters that Anthropic refuses.
+is_good_id = re.compile(r"[A-Za-z0-9_-]{16,64}").fullmatch
+
+
+def mark(upstream: str, token: str) -> str:
+    return f"{_MARKED}{upstream.encode().hex()}_{token}"
+
+
+def seal(states: list[State]) -> str:
+    return _SEALED + _pack(msgspec.json.encode(states))
+
+
+def opened(token: object, first: str) -> tuple[str, str] | list[State]:
+    """The issuer of `token` and what it issued; or else the states that it seals."""
+    token = token if isinstance(token, str) else ""
+    try:
+        if token.startswith(_MARKED):
+            name, _, token = token.removeprefix(_MARKED).partition("_")
+            return bytes.fromhex(name).decode(), token
+        if token.startswith(_SEALED):
+            return msgspec.convert(parse_json(_unpack(token.removeprefix(_SEALED))), list[State])
+    except (ValueError, msgspec.ValidationError):
+        raise BadRequest("a signature or encrypted_content is not as it was issued") from None
+    return first, token
+
+
+def standing(states: list[State]) -> list[dict[str, Any]]:
+    """Those after the last discard."""
+    start = max((place for place, state in enumerate(states) if state is None), default=0)
+    return [state for state in states[start:] if state]
+
+
+def items_of(states: list[State], upstream: str) -> list[dict[str, Any]]:
+    """The blocks or items among `states` that `upstream` issued."""
+    items = []
+    for state in standing(states):
+        match state:
+            case {"upstream": issuer, "data": {"item": dict(item)}} if issuer == upstream:
+                items.append(item)
+    return items
+
+
+def good_id(id: str, unique: str) -> str:
+    """An id for a call that any server takes. `given_id` is the way back."""
+    return id if is_good_id(id) else f"{_CALL_ID}{unique[:8]:_<8}{_pack(id.encode())}"
+
+
+def given_id(id: object) -> object:
+    if not (isinstance(id, str) and id.startswith(_CALL_ID)):
+        return id
+    try:
+        return _unpack(id[len(_CALL_ID) + 8 :]).decode()
+    except ValueError:
+        return id
+
+
+def key_of(*parts: object) -> str:
+    """A short key for the memory."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def token_key(token: str) -> str:
+    return key_of("issuer", token.encode(errors="replace")[-64:])
+
+
+def mark_strangers(
+    body: Fields,
+    history: str,
+    pattern: re.Pattern[bytes],
+    first: str,
+    upstreams: Mapping[str, Upstream],
+    recall: Recall,
+) -> None:
+    """Mark the untouched state that another upstream issued, before the client changed models.
+
+    `pattern` finds what leads up to a token, and the token.
+    """
+    if sum(other.dialect == upstreams[first].dialect for other in upstreams.values()) < 2:
+        return
+
+    def marked(found: re.Match[bytes]) -> bytes:
+        token = found[2].decode()
+        issuer = (recall(token_key(token)) or first.encode()).decode()
+        return found[0] if issuer == first else found[1] + mark(issuer, token).encode()
+
+    body[history] = msgspec.Raw(pattern.sub(marked, bytes(body[history])))
+
+
+def _pack(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+
+def _unpack(text: str) -> bytes:
+    return base64.urlsafe_b64decode(text + "==")

@@ -1,0 +1,40 @@
+"""What a door learns of its stream besides the chunks: who answered, and in which words."""
+
+import attrs
+
+from supervisor.chunks import Packed
+
+# An upstream's event, with the chunks that were read from it.
+Tapped = tuple[bytes, bytes, list[Packed]]
+
+
+@attrs.define(eq=False)
+class Source:
+    """One attempt. It has `events` if they are in the door's own format, and can be passed on."""
+
+    upstream: str
+    events: list[Tapped] | None
+    # Roughly the bytes of the events that the door has not let go of.
+    size: int = 0
+
+
+@attrs.define(eq=False)
+class Tap:
+    """The stream writes to this, always before the chunks that it concerns, and the door reads."""
+
+    # A streamed reply can pass on the events of one attempt only, and a whole one needs the last's.
+    wants_events: bool = True
+    is_streamed: bool = False
+    # The attempts that brought content or completed. Any other was never there, for the client.
+    sources: list[Source] = attrs.Factory(list)
+    # The request, as the stream keeps it.
+    request: bytes = attrs.field(default=b"", repr=False)
+    # Of the failure that ended the stream: the provider's own code, and the wait that it asked for.
+    code: str | None = None
+    wait: float | None = None
+
+    def note(self, source: Source) -> None:
+        if source not in self.sources:
+            if self.sources and self.is_streamed:
+                source.events, source.size = None, 0
+            self.sources.append(source)
