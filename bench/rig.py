@@ -146,7 +146,7 @@ class Rig:
     def daemon(self, *, http=False, state_dir=None, traces=False, dialects=()):
         home, port = Path(tempfile.mkdtemp(dir=self.home)), free_port()
         (home / "config.toml").write_text(
-            f'[daemon]\nsocket = "sock"\nstate_dir = "{state_dir or "state"}"\n'
+            f'default = "m"\n[daemon]\nsocket = "sock"\nstate_dir = "{state_dir or "state"}"\n'
             f'[upstreams.m]\nurl = "{self.url}/v1"\nmodel = "m"\n'
             + "".join(
                 f'[upstreams.{name}]\ndialect = "{name}"\nurl = "{self.url}/v1"\nmodel = "m"\n'
