@@ -10,7 +10,7 @@ import sys
 import httpx
 import psutil
 
-from bench.library import burst_load
+from bench.library import burst_load, paced_load
 from bench.load import Load
 from bench.peers import AUTH
 from bench.rig import ROOT, Server, free_port, wait_until
@@ -94,7 +94,7 @@ def vllm_router(rig):
 def loads(rig):
     """Each with its unit, and the most that we may take of TensorZero's CPU."""
     return {
-        "paced": (Load(rig.url, streams=300, events=100, rate=50), "chunk", 1),
+        "paced": (dataclasses.replace(paced_load(rig), streams=300), "chunk", 1),
         "20 events": (Load(rig.url, events=20, requests=500), "request", 1),
         "burst": (dataclasses.replace(burst_load(rig), requests=3), "chunk", 0.25),
         "1 MB request": (Load(rig.url, events=20, requests=30, turns=250), "request", None),

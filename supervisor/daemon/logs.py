@@ -1,11 +1,14 @@
 """The daemon's log. It holds no prompt, no output and no provider's words."""
 
+import collections
 import contextlib
 import logging
+import math
 import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +18,10 @@ from supervisor.core.records import Ended
 logger = logging.getLogger("supervisor.streams")
 
 _BACKLOG = 10_000
+# Waking the thread costs more than a tenth of a short request. So once this many lines have come
+# within twice the pause, it pauses between writes.
+_BUSY_LINES = 10
+_PAUSE = 0.05
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 
 
@@ -74,9 +81,16 @@ class _Handler(logging.Handler):
         self.lines.put("".join(f"{prefix}{line}\n" for line in lines))
 
     def write_lines(self) -> None:
-        while (line := self.lines.get()) is not None:
+        recent = collections.deque([-math.inf], _BUSY_LINES)
+        lines: list[str | None] = []
+        while None not in lines:
+            if time.monotonic() - recent[0] < 2 * _PAUSE:
+                time.sleep(_PAUSE)
+            lines = [self.lines.get()]
+            lines += [self.lines.get() for _ in range(self.lines.qsize())]
+            recent += [time.monotonic()] * len(lines)
             # Not sys.stderr, whose lock this thread could be holding when the process exits.
-            data = line.encode(errors="replace")
+            data = memoryview("".join(filter(None, lines)).encode(errors="replace"))
             with contextlib.suppress(OSError):
                 while data:
                     data = data[os.write(2, data) :]
