@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,10 +15,10 @@ import trio
 from supervisor.config import Config, HttpConfig, load_config
 from supervisor.control.server import ControlServer
 from supervisor.core.background import open_background
+from supervisor.core.records import Ended
 from supervisor.core.supervisor import Supervisor
 from supervisor.core.tracing import Tracer, applications_tracer
 from supervisor.daemon.http_settings import check_http
-from supervisor.daemon.logs import log_stream
 from supervisor.daemon.systemd import Notifier
 from supervisor.daemon.trace_settings import TraceSettings
 from supervisor.errors import ConfigError, Refused
@@ -43,6 +43,7 @@ class Launch:
     http_listener: socket.socket | None
     notifier: Notifier
     traces: TraceSettings | None
+    log_stream: Callable[[Ended], None]
 
 
 async def serve(launch: Launch) -> None:
@@ -57,7 +58,7 @@ async def serve(launch: Launch) -> None:
         ):
             daemon = Daemon(launch, supervisor, journal)
             await daemon.apply(config)
-            supervisor.subscribe(log_stream)
+            supervisor.subscribe(launch.log_stream)
             supervisor.trace_with(tracer)
             await journal.recover(supervisor)
 

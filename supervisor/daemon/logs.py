@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -10,39 +11,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from supervisor.core.records import Ended
 
-logger = logging.getLogger("supervisor.streams")
-
 _BACKLOG = 10_000
-# Waking the thread costs more than a tenth of a short request. So once this many lines have come
-# within twice the pause, it pauses between writes.
+# Waking the thread takes the GIL from the streams. So once this many lines have come within twice
+# the pause, it pauses between writes.
 _BUSY_LINES = 10
 _PAUSE = 0.05
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
-
-
-def log_stream(event: Ended) -> None:
-    end = event.end
-    first_token = end.timings.first_token
-    http_status = end.timeline[-1].http_status if end.reason == "http" else None
-    logger.log(
-        logging.INFO if end.status in ("completed", "cancelled") else logging.WARNING,
-        "stream id=%s owner=%s upstream=%s end=%s%s attempts=%d first_token=%s duration=%.3f"
-        " chars=%d",
-        event.stream.id,
-        event.stream.owner,
-        end.upstream,
-        f"{end.status}/{end.reason or end.finish}",
-        f" http={http_status}" if http_status else "",
-        end.attempts,
-        "-" if first_token is None else f"{first_token:.3f}",
-        end.timings.total,
-        event.characters,
-    )
 
 
 class _Formatter(logging.Formatter):
@@ -63,21 +42,41 @@ class _Handler(logging.Handler):
         self.lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._journald = journald
         self._dropped = 0
-        self.setFormatter(_Formatter(None if journald else "%(asctime)s %(levelname)s %(message)s"))
+        self.setFormatter(_Formatter())
 
     def emit(self, record: logging.LogRecord) -> None:
+        try:
+            text = self.format(record)
+        except Exception:
+            # A Python sink's bad format string must not become its stream's failure.
+            text = f"cannot format a message from {record.pathname}:{record.lineno}"
+        self._add(record.levelno, text)
+
+    def log_stream(self, event: Ended) -> None:
+        """Not through a logger, whose record would cost a tenth of a short request."""
+        stream, end, timings = event.stream, event.end, event.end.timings
+        http_status = end.timeline[-1].http_status if end.reason == "http" else None
+        http = f" http={http_status}" if http_status else ""
+        first_token = "-" if timings.first_token is None else f"{timings.first_token:.3f}"
+        self._add(
+            logging.INFO if end.status in ("completed", "cancelled") else logging.WARNING,
+            f"stream id={stream.id} owner={stream.owner} upstream={end.upstream}"
+            f" end={end.status}/{end.reason or end.finish}{http} attempts={end.attempts}"
+            f" first_token={first_token} duration={timings.total:.3f} chars={event.characters}",
+        )
+
+    def _add(self, level: int, text: str) -> None:
         if self.lines.qsize() >= _BACKLOG:
             self._dropped += 1
             return
-        try:
-            lines = self.format(record).splitlines()
-        except Exception:
-            # A Python sink's bad format string must not become its stream's failure.
-            lines = [f"cannot format a message from {record.pathname}:{record.lineno}"]
+        if not self._journald:
+            second, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
+            text = f"{_local_time(second)},{milliseconds:03} {logging.getLevelName(level)} {text}"
+        lines = text.splitlines()
         if self._dropped:
             lines.append(f"{self._dropped} lines were dropped while nothing read this log")
             self._dropped = 0
-        prefix = f"<{_PRIORITIES.get(record.levelno, 3)}>" if self._journald else ""
+        prefix = f"<{_PRIORITIES.get(level, 3)}>" if self._journald else ""
         self.lines.put("".join(f"{prefix}{line}\n" for line in lines))
 
     def write_lines(self) -> None:
@@ -96,8 +95,14 @@ class _Handler(logging.Handler):
                     data = data[os.write(2, data) :]
 
 
+@functools.lru_cache(1)
+def _local_time(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+
+
 @contextlib.contextmanager
-def log_to_stderr() -> Iterator[None]:
+def log_to_stderr() -> Iterator[Callable[[Ended], None]]:
+    """Yields the subscriber that logs each stream."""
     stderr = os.fstat(sys.stderr.fileno())
     handler = _Handler(
         journald=os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
@@ -107,7 +112,7 @@ def log_to_stderr() -> Iterator[None]:
     logging.getLogger().addHandler(handler)
     logging.getLogger("supervisor").setLevel(logging.INFO)
     try:
-        yield
+        yield handler.log_stream
     finally:
         logging.getLogger().removeHandler(handler)
         handler.lines.put(None)

@@ -36,7 +36,7 @@ def run_daemon(config_path: Path | None, socket_path: Path | None) -> None:
     assert config_path is not None
     _tune()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(log_to_stderr())
+        log_stream = stack.enter_context(log_to_stderr())
         inherited = [stack.enter_context(sock) for sock in inherited_sockets()]
         listener = next((sock for sock in inherited if sock.family == socket.AF_UNIX), None)
         if listener is None:
@@ -50,6 +50,7 @@ def run_daemon(config_path: Path | None, socket_path: Path | None) -> None:
             http_listener=_http_listener(config, inherited, stack),
             notifier=stack.enter_context(contextlib.closing(Notifier())),
             traces=read_trace_settings(),
+            log_stream=log_stream,
         )
         trio.run(serve, launch)
 

@@ -87,24 +87,24 @@ class ClientSocket:
         """
         cursor = chunks if isinstance(chunks, Cursor) else None
         silence = _SILENCE if keep_alive else math.inf
-        unsent, is_over, wrote_at = b"", False, trio.current_time()
+        now = trio.lowlevel.current_clock().current_time
+        unsent, is_over, wrote_at = b"", False, now()
 
         def write(batch: list[Chunk]) -> bool:
             nonlocal unsent, is_over, wrote_at
             is_over = type(batch[-1]) is End
             if data := render(batch):
-                unsent, wrote_at = data[self._send_some(data) :], trio.current_time()
+                unsent, wrote_at = data[self._send_some(data) :], now()
             return not unsent
 
         while not is_over:
             with trio.move_on_at(wrote_at + silence):
                 await chunks.feed(write)
-            if keep_alive and not (unsent or is_over) and trio.current_time() >= wrote_at + silence:
-                unsent = keep_alive()
-                wrote_at = trio.current_time()
+            if keep_alive and not (unsent or is_over) and now() >= wrote_at + silence:
+                unsent, wrote_at = keep_alive(), now()
             if unsent:
                 await self.send(unsent, cursor=cursor)
-                unsent, wrote_at = b"", trio.current_time()
+                unsent, wrote_at = b"", now()
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:
