@@ -16,9 +16,9 @@ if TYPE_CHECKING:
         # Of a failure: the upstream's, the answer's, and our own.
         | Literal["http", "upstream", "truncated", "malformed"]
         | Literal["empty", "repetition", "invalid", "too_large"]
-        | Literal["sink", "storage", "interrupted", "internal"]
+        | Literal["sink", "storage", "budget", "interrupted", "internal"]
         # Of a cancel, and of an attempt that lost to its twin.
-        | Literal["client", "shutdown", "hedged"]
+        | Literal["client", "shutdown", "revoked", "hedged"]
     )
     GapReason = Literal["malformed", "not_stored", "overflow", "skipped"]
     Cause = Literal["auth", "billing", "rate_limit", "unavailable", "context", "request"]

@@ -296,6 +296,22 @@ def _sha256(value: str | None) -> str | None:
     return value and value.lower()
 
 
+def _names_if_any(value: Sequence[str] | None) -> tuple[str, ...] | None:
+    return None if value is None else names(value)
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class Budget:
+    """US dollars, by the UTC calendar."""
+
+    day: float | None = attrs.field(default=None, validator=_dollars)
+    month: float | None = attrs.field(default=None, validator=_dollars)
+
+    def __attrs_post_init__(self) -> None:
+        if self.day is None and self.month is None:
+            raise Invalid("set day, month or both, in US dollars")
+
+
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class KeyConfig:
     """One person's or program's way in at the HTTP door."""
@@ -304,6 +320,10 @@ class KeyConfig:
     token_env: str | None = attrs.field(default=None, repr=False)
     token_file: Path | None = attrs.field(default=None, converter=_path)
     credential: str | None = None
+    upstreams: tuple[str, ...] | None = attrs.field(default=None, converter=_names_if_any)
+    budget: Budget | None = None
+    requests_per_minute: int | None = _count(None)
+    concurrency: int | None = _count(None)
     admin: bool = False
 
     def __attrs_post_init__(self) -> None:
@@ -350,9 +370,13 @@ class Config:
                 "http: needs a token: set one of token_env, token_file or credential,"
                 " or add a key with `streamsup key NAME`"
             )
-        for name in self.keys:
+        for name, key in self.keys.items():
             if not KEY_NAME.fullmatch(name):
                 raise ConfigError(f"keys: a name has {KEY_NAME_RULE}")
+            for entry in key.upstreams or ():
+                if not any(f"{entry}/".startswith(f"{known}/") for known in self.upstreams):
+                    problem = unknown("upstream", entry.partition("/")[0], self.upstreams)
+                    raise ConfigError(f"keys.{name}.upstreams: {problem}")
 
     def _refuse_unreachable_names(self) -> None:
         taken = {name: [name, f"{name}/*"] for name in self.upstreams}

@@ -37,5 +37,13 @@ class ConfigError(Refused, ValueError):
         self.args = (message,)
 
 
+class OverLimit(Refused):
+    """A key at the HTTP door is over its rate or its budget, for `wait` more seconds."""
+
+    def __init__(self, code: str, message: str, wait: float) -> None:
+        super().__init__(code, message)
+        self.wait = wait
+
+
 class DaemonUnavailable(SupervisorError, ConnectionError):
     """The daemon could not be reached, or went away in mid-reply."""

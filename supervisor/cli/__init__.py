@@ -18,7 +18,7 @@ _COMMANDS = {
     **dict.fromkeys(["ps", "show"], "commands.reports"),
     "top": "commands.top",
     "usage": "commands.reports",
-    **dict.fromkeys(["serve", "reload"], "commands.admin"),
+    **dict.fromkeys(["serve", "reload", "key"], "commands.admin"),
     "check": "commands.check",
     **dict.fromkeys(["mock", "demo"], "commands.demo"),
     "completion": "commands.admin",

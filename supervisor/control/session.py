@@ -186,7 +186,12 @@ class Session:
         groups = await self._service.usage(
             self._viewer, query.by, query.since, query.after, query.every
         )
-        return {"type": "usage", "by": query.by, "groups": groups}
+        return {
+            "type": "usage",
+            "by": query.by,
+            "groups": groups,
+            "budgets": self._service.accounts.budgets(self._viewer),
+        }
 
     async def _reload(self, fields: dict[str, Any]) -> Reply:
         _arguments(fields, _NoArguments)

@@ -10,7 +10,8 @@ import trio
 from supervisor.chunks import AttemptRecord, Packed, Reason, Usage
 from supervisor.core.clocks import AttemptClocks, Stage, timed_out
 from supervisor.core.plan import PreparedRequest
-from supervisor.core.prices import BYTES_PER_TOKEN, guess_tokens
+from supervisor.core.prices import BYTES_PER_TOKEN
+from supervisor.core.records import Allowance
 from supervisor.core.scheduler import Place
 from supervisor.core.tracing import Span
 from supervisor.net.exchange import Body
@@ -83,7 +84,7 @@ class Attempt:
         self._error: Exception | None = None
         self._broken_by: str | None = None
         self._is_concluded = self._was_sent = False
-        self._guessed_input: int | None = None
+        self._charged = 0.0
 
     @property
     def is_stopping(self) -> bool:
@@ -167,17 +168,20 @@ class Attempt:
         # Some providers count as they go, and only their last word covers the whole answer.
         is_estimate = not (usage.input_tokens and (reply.finish_reason or reply.ended))
         if is_estimate:
-            if self._guessed_input is None and not usage.input_tokens:
-                self._guessed_input = guess_tokens(self.request.body)
             output = max(reply.answers + reply.thoughts, reply.written // BYTES_PER_TOKEN)
             usage = attrs.evolve(
                 usage,
-                input_tokens=usage.input_tokens or self._guessed_input or 0,
+                input_tokens=usage.input_tokens or self.request.guessed_tokens,
                 output_tokens=max(usage.output_tokens, output),
             )
         rates = tariff(usage.input_tokens)
         dollars = rates.cost(usage, reply.hour_cache_writes, reply.searches)
         return dollars, is_estimate and dollars > 0
+
+    def charge(self, allowance: Allowance, cost: float | None, *, is_last: bool) -> float:
+        """Bring what it has been charged up to `cost`, or down. Returns as `Allowance.charge`."""
+        before, self._charged = self._charged, cost or 0.0
+        return allowance.charge(self._charged - before, is_last=is_last)
 
     def record(self, reason: Reason | None, origin: float) -> AttemptRecord:
         cost, is_estimate = self.cost()

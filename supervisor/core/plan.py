@@ -14,13 +14,15 @@ import trio
 from supervisor.config import Config
 from supervisor.core.endpoint import Endpoint, Endpoints, redact
 from supervisor.core.health import Replica
-from supervisor.core.prices import Tariff
+from supervisor.core.prices import Tariff, cost_of, guess_tokens
+from supervisor.core.records import Allowance
 from supervisor.core.scheduler import Demand, Target, roughly
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.exchange import check_header
 from supervisor.net.transport import Trace
 from supervisor.request import Message, Recover, Request
 from supervisor.structure import Invalid, unknown
+from supervisor.wire.choosers import field_that_chooses
 from supervisor.wire.dialect import Call, Post
 from supervisor.wire.hints import phrase, shaping_params
 from supervisor.wire.native import NativeRequest
@@ -43,7 +45,14 @@ _ONLY_FOR_STREAMS = dict.fromkeys(("first_token", "idle", "stall", "think"), mat
 _MANY_VALUES = 5000
 
 _MOST_DROPPED = 32
+
+# The answer that a budget keeps room for. A longer one is charged as it grows.
+_RESERVED_TOKENS = 4096
+
 _USUAL_REPETITION = 4096
+_MAY_NOT_CHOOSE = (
+    "a key with a budget or with only some models may not set this, as it could get round them"
+)
 _TIME_IS_UP = "My time for thinking is up, so I will now answer with what I have."
 
 
@@ -77,6 +86,10 @@ class PreparedRequest:
     dropped: tuple[str, ...] = ()
     # Whether the reply's events are in the format of the door that waits for them.
     keeps_events: bool = False
+
+    @functools.cached_property
+    def guessed_tokens(self) -> int:
+        return guess_tokens(self.body)
 
     def moved_to(self, other: Endpoint) -> "PreparedRequest | None":
         """The same for another replica, unless their URLs differ in more than the server."""
@@ -121,6 +134,7 @@ class Plan:
         detached: bool,
         recover: Recover,
         created: float,
+        allowance: Allowance | None = None,
     ) -> None:
         self.config = config = endpoints.config
         self.encoded = _encode(request, config.limits.request_bytes)
@@ -164,6 +178,9 @@ class Plan:
         self._key, self._model = request.api_key, request.model or upstream.model
         self._secrets = frozenset([self._key or ""])
         self._prepared: dict[str, PreparedRequest] = {}
+        self.allowance = allowance
+        if allowance is not None:
+            self._keep_within(allowance, asked=(self.first, *(request.fallback or ())))
         self._refusing: set[str] = set()
         # A 429 for a model or key that the request chose holds only those that choose the same.
         is_own = self._key is not None or self.has_own_model
@@ -198,6 +215,13 @@ class Plan:
             return known.tariff
         return self._endpoints[name][0].prices.tariff(self.model_at(name), {})
 
+    def expected_cost(self) -> float:
+        """Of an attempt with a fairly long answer, at the dearest upstream that it may go to."""
+        tokens, names = self._prepared[self.first].guessed_tokens, (*self.route, self.handover)
+        return max(
+            cost_of(self.tariff_at(name), tokens, _RESERVED_TOKENS) for name in names if name
+        )
+
     async def prepare(
         self,
         name: str,
@@ -225,7 +249,7 @@ class Plan:
     async def can_send(self, name: str, prefill: Prefill = NO_PREFILL) -> bool:
         try:
             await self.prepare(name, prefill)
-        except BadRequest:
+        except Refused:
             self._refusing.add(name)
             return False
         return True
@@ -242,6 +266,22 @@ class Plan:
             return self._native.decode(self.encoded)
         return Request.from_json(msgspec.json.decode(self.encoded))
 
+    def _keep_within(self, allowance: Allowance, asked: tuple[str, ...]) -> None:
+        """Refuse an upstream that was `asked` for and is not allowed, and pass over any other.
+
+        Every retry, hand-over and hedge goes to one of `route` or to `handover`.
+        """
+
+        def is_allowed(name: str) -> bool:
+            upstream, is_priced = self.config.upstreams[name], self.tariff_at(name) is not None
+            objection = allowance.objection(name, upstream, self.model_at(name), is_priced)
+            if objection and name in asked:
+                raise Refused("forbidden", objection)
+            return objection is None
+
+        self.route = tuple(filter(is_allowed, self.route))
+        self.handover = self.handover if self.handover and is_allowed(self.handover) else None
+
     def _translate(
         self, request: Request | None, endpoint: Endpoint, prefill: Prefill
     ) -> PreparedRequest:
@@ -251,6 +291,11 @@ class Plan:
             call, post = self._phrase(request, endpoint, prefill, is_same_format)
         except Invalid as error:
             raise BadRequest(str(error)) from None
+        if (allowance := self.allowance) and not allowance.may_use_any_model(name):
+            # A null param is no longer in the body, and has taken a field out.
+            fields = (request.params if name == self.first else {}) | post.body
+            if field := field_that_chooses(fields, upstream.params, allowance.has_budget):
+                raise Refused("forbidden", f"{field}: {_MAY_NOT_CHOOSE}")
         tags = call.think_tags
         repetition = request.repetition or upstream.repetition or _USUAL_REPETITION
         limits = endpoint.limits | self.own_limits if self.own_limits else endpoint.limits

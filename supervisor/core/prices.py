@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from supervisor.chunks import Usage
 from supervisor.config import Price, Upstream, public_url
+from supervisor.wire.choosers import parsed
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
@@ -22,9 +23,15 @@ HOW_TO_PRICE = (
 _TIER_PARAMS = ("service_tier", "speed")
 
 # A base64 picture, sound or document, which is billed by what it shows and not by its length.
-_MEDIA = re.compile(rb'(?:;base64,|"data":"|"images":\[")[A-Za-z0-9+/=]{200,}+')
+# One pattern each, since a search is many times quicker for a fixed start.
+_MEDIA = [
+    re.compile(start + rb"[A-Za-z0-9+/=]{200,}+")
+    for start in (b";base64,", b'data":"', rb'images":\["')
+]
 _LEAST_MEDIA_TOKENS = 1000
 _MEDIA_BYTES_PER_TOKEN = 200
+# What any request has beside its prompt: the model, the stream's options and punctuation.
+_ENVELOPE_BYTES = 80
 BYTES_PER_TOKEN = 4
 
 
@@ -76,15 +83,20 @@ class PriceList:
             return self._own
         if (listing := _listing(self._provider, model.lower())) is None:
             return self._own
-        tier = {name: params[name] for name in _TIER_PARAMS if isinstance(params.get(name), str)}
+        tier = {name: str(parsed(params[name])) for name in _TIER_PARAMS if name in params}
         return functools.partial(_listed_rates, listing, tier)
 
 
 def guess_tokens(request: bytes) -> int:
     """Roughly how many tokens a request in JSON comes to."""
-    media = [match.end() - match.start() for match in _MEDIA.finditer(request)]
+    media = [m.end() - m.start() for pattern in _MEDIA for m in pattern.finditer(request)]
     seen = sum(max(_LEAST_MEDIA_TOKENS, size // _MEDIA_BYTES_PER_TOKEN) for size in media)
-    return seen + (len(request) - sum(media)) // BYTES_PER_TOKEN
+    return seen + max(1, (len(request) - sum(media) - _ENVELOPE_BYTES) // BYTES_PER_TOKEN)
+
+
+def cost_of(tariff: Tariff | None, input_tokens: int, output_tokens: int = 0) -> float:
+    """With nothing cached. Where the price is unknown, nothing can be charged."""
+    return tariff(input_tokens).cost(Usage(input_tokens, output_tokens)) if tariff else 0.0
 
 
 def _flat(price: Price) -> Tariff:

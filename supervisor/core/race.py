@@ -21,6 +21,7 @@ from supervisor.core.clocks import (
 from supervisor.core.log import StreamLog
 from supervisor.core.memory import Growth, Memory
 from supervisor.core.plan import Plan
+from supervisor.core.prices import BYTES_PER_TOKEN
 from supervisor.core.records import Activity
 from supervisor.core.scheduler import Scheduler
 from supervisor.core.sink import StreamSinks
@@ -104,8 +105,10 @@ class Race:
         try:
             with self.clocks.running(Thinking.YES if first.request.streams else Thinking.NO):
                 async with trio.open_nursery() as nursery:
+                    self._meter(first)
                     nursery.start_soon(first.run, transport)
                     while twin := await self._watch(runner):
+                        self._meter(twin)
                         nursery.start_soon(twin.run, transport)
             [last] = self._attempts
             self._hear(last)
@@ -289,11 +292,23 @@ class Race:
             if attempt is not winner:
                 attempt.lose()
 
+    def _meter(self, attempt: Attempt) -> None:
+        """Charge a budget as the answer grows, and the more often the less of it is left."""
+        allowance, tariff = self._plan.allowance, attempt.request.tariff
+        if allowance is None or tariff is None or not allowance.has_budget:
+            return
+        if not (attempt.is_stopping or attempt.reply.is_over):
+            share = attempt.charge(allowance, attempt.cost()[0], is_last=False)
+            if rate := tariff(0).output:
+                safe_bytes = BYTES_PER_TOKEN * 1e6 * share / rate
+                self._uncounted = int(_COUNT_EVERY - min(_COUNT_EVERY, safe_bytes))
+
     def _count(self, attempt: Attempt) -> bool:
         """Count what is held against the limits, and say whether more may be read now."""
         limits, reply, self._uncounted = self._plan.config.limits, attempt.reply, 0
         held = self._earlier_resident + reply.resident + attempt.buffered + attempt.source.size
         self._log.count(self._plan.extra_size + held)
+        self._meter(attempt)
         growth = self._memory.may_grow(self._log.id, self._log.resident)
         assert self._runner is not None
         self._may_grow = False

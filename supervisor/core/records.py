@@ -1,11 +1,14 @@
 """The frozen values by which the rest of the program knows streams."""
 
 import enum
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import attrs
 
 from supervisor.chunks import End
+from supervisor.config import Upstream
+from supervisor.wire.failures import Failure
 
 
 class Phase(enum.Enum):
@@ -68,10 +71,46 @@ class Recorder(Protocol):
         """The stream is about to send `end`. This call is shielded, so it must be brief."""
 
 
+class Allowance(Protocol):
+    """What one stream's owner may use and spend. Amounts are in dollars."""
+
+    @property
+    def has_budget(self) -> bool: ...
+
+    def objection(
+        self, name: str, upstream: Upstream, model: str | None, is_priced: bool
+    ) -> str | None:
+        """Why the stream may not ask the upstream `name` for `model`, if it may not."""
+
+    def may_use_any_model(self, name: str) -> bool: ...
+
+    def join(
+        self, expected: float, go: Callable[[], None], stop: Callable[[Failure], None]
+    ) -> bool:
+        """Whether the stream has its turn now. If not, call `review` when ready for `go`.
+
+        `stop` may be called at any time until `close`.
+        """
+
+    def review(self) -> None: ...
+
+    def refusal(self, dollars: float) -> Failure | None:
+        """Why an attempt whose prompt costs so much may not start, if it may not."""
+
+    def charge(self, dollars: float, *, is_last: bool) -> float:
+        """Add to what an attempt has cost. Returns how much more it may before it is due again."""
+
+    def close(self) -> None:
+        """Give up the turn. Doing so twice is harmless."""
+
+    async def save(self) -> None:
+        """The stream is about to send `end`. This call is shielded, so it must be brief."""
+
+
 Activity = Literal["queued", "connecting", "thinking", "answering", "blocked", "backoff"]
 Health = Literal["up", "suspect", "down"]
 WaitingFor = Literal[
-    "slot", "concurrency", "requests_per_minute", "rate_limit", "outage", "memory", "turn"
+    "key", "slot", "concurrency", "requests_per_minute", "rate_limit", "outage", "memory", "turn"
 ]
 
 

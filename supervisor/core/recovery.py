@@ -159,7 +159,7 @@ class Recovery:
         if failure is None:
             is_cut = self.finish[0] == "other"
             return self._plan.redact(f"{upstream}: the model {self._why_cut}") if is_cut else None
-        if failure.status == "cancelled" or failure.reason in ("sink", "storage"):
+        if failure.status == "cancelled" or failure.reason in ("sink", "storage", "budget"):
             return failure.detail
         earlier = [
             f"{name}: {setbacks[-1].detail}"

@@ -71,6 +71,7 @@ class Place:
     granted: trio.Event | None = None
     line: Demand | None = None
     seat: "Seat | None" = None
+    is_held: bool = False
     is_seated: bool = False
     has_slot: bool = False
 
@@ -161,6 +162,7 @@ class Scheduler:
 
     def __init__(self, config: Config, memory: Memory) -> None:
         self.limiters: defaultdict[str, UpstreamLimiter] = defaultdict(UpstreamLimiter)
+        self._held: Counter[str] = Counter()
         self.queue = Shares()
         self._memory = memory
         self._slots = 0
@@ -195,6 +197,23 @@ class Scheduler:
             self.grant()
         return place
 
+    def hold(self, place: Place) -> Place:
+        """Count it as queued, but keep it out of line until `let_go`, for its owner's limits."""
+        place.granted = trio.Event()
+        self._count_held(place, 1)
+        return place
+
+    def let_go(self, place: Place) -> None:
+        if place.is_held:
+            self._count_held(place, -1)
+            self._line_up(place, self._line_for(place), False)
+            self.grant()
+
+    def _count_held(self, place: Place, change: int) -> None:
+        place.is_held = change > 0
+        self.queue.add(place.owner, change)
+        self._held[place.demand.targets[0].name] += change
+
     def join_as_twin(self, place: Place, hedged: str) -> bool:
         """Seat a second attempt of a running stream now, or not at all."""
         limiter, now = self.limiters[hedged], trio.current_time()
@@ -208,6 +227,8 @@ class Scheduler:
 
     def leave(self, place: Place, *, keep_slot: bool = False, unused: bool = False) -> None:
         """With `unused`, nothing was sent, so the request does not count against the rate."""
+        if place.is_held:
+            self._count_held(place, -1)
         if not (place.line or place.is_seated or (place.has_slot and not keep_slot)):
             return
         if place.line is not None:
@@ -246,6 +267,8 @@ class Scheduler:
         """The upstream that `place` is at or would go to, and what it is waiting for."""
         if place.seat is not None:
             return place.seat.upstream, None
+        if place.is_held:
+            return place.demand.targets[0].name, "key"
         choice = self._choose(place, trio.current_time())
         return choice.upstream, choice.reason if isinstance(choice, _Wait) else "turn"
 
@@ -254,6 +277,8 @@ class Scheduler:
         for line, length in self._lengths.items():
             upstream, reason = self.waiting_for(self._first_in(line))
             counts[upstream][reason or "turn"] += length
+        for upstream, length in (+self._held).items():
+            counts[upstream]["key"] = length
         return counts
 
     def replica_status(self, name: str, url: str) -> ReplicaStatus:

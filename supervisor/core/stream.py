@@ -15,6 +15,7 @@ from supervisor.core.clocks import NEVER, Thinking, timed_out
 from supervisor.core.log import StreamLog
 from supervisor.core.memory import RUNNING_OVERHEAD, Memory
 from supervisor.core.plan import Plan, PreparedRequest
+from supervisor.core.prices import cost_of
 from supervisor.core.race import Race
 from supervisor.core.records import (
     MOVES,
@@ -79,7 +80,16 @@ class StreamTask:
         # Of attempts that an earlier daemon made.
         self._earlier_attempts = 0
         self._route = plan.route
-        self._place = shared.scheduler.join(self._new_place(plan.route))
+        self._place = place = self._new_place(plan.route)
+        if (allowance := plan.allowance) is None or allowance.join(
+            plan.expected_cost() if allowance.has_budget else 0.0,
+            lambda: shared.scheduler.let_go(place),
+            self.abort,
+        ):
+            shared.scheduler.join(place)
+        else:
+            shared.scheduler.hold(place)
+            allowance.review()
 
     @property
     def has_place(self) -> bool:
@@ -112,6 +122,8 @@ class StreamTask:
             failure = self._aborted or self._as_failure(error)
         finally:
             self._shared.scheduler.leave(self._place, keep_slot=True, unused=True)
+            if self.plan.allowance:
+                self.plan.allowance.close()
             if self.phase is not Phase.WITHDRAWN:
                 await self._end(failure)
             elif self._span:
@@ -131,6 +143,8 @@ class StreamTask:
                 break
             scheduler.leave(self._place, unused=True)
             self._place = scheduler.join(self._new_place(self._route), in_front=True)
+        if refusal := self._unaffordable(request):
+            raise refusal
         self._move_to(Phase.ATTEMPTING)
         self._sinks.start(self._shared.nursery, self.plan, None)
         if self._shared.recorder is not None:
@@ -175,7 +189,7 @@ class StreamTask:
         twin = None
         try:
             if (request := await self._prepare(place)) and not (
-                first.is_heard or first.is_stopping
+                first.is_heard or first.is_stopping or self._unaffordable(request)
             ):
                 twin = Attempt(request, place, self._race, self._span)
         finally:
@@ -194,6 +208,8 @@ class StreamTask:
     def retire(self, attempt: Attempt, failure: Failure | None) -> None:
         self._recovery.note(attempt, self._aborted or failure, self._race.origin)
         self._shared.scheduler.leave(attempt.place, keep_slot=True)
+        if self.plan.allowance:
+            attempt.charge(self.plan.allowance, self._recovery.timeline[-1].cost, is_last=True)
         if attempt.span:
             tracing.end_attempt(attempt.span, self._recovery.timeline[-1], attempt.seat.url)
 
@@ -204,6 +220,11 @@ class StreamTask:
         if name != self.plan.first and not await self.plan.can_send(name, prefill):
             return None
         return await self.plan.prepare(name, prefill, place.seat.number)
+
+    def _unaffordable(self, request: PreparedRequest) -> Failure | None:
+        if (allowance := self.plan.allowance) is None or not allowance.has_budget:
+            return None
+        return allowance.refusal(cost_of(request.tariff, request.guessed_tokens))
 
     def _new_place(self, route: tuple[str, ...]) -> Place:
         plan = self.plan
@@ -242,6 +263,8 @@ class StreamTask:
                     await recorder.ending(self.record(), end)
             except Exception as error:
                 end = self._make_end(self._as_failure(error))
+            if self.plan.allowance:
+                await self.plan.allowance.save()
         return end
 
     def cancel(self, reason: Reason = "client") -> None:
@@ -277,6 +300,8 @@ class StreamTask:
         """Leave nobody waiting, even if a bug kept the end from being sent."""
         self._shared.scheduler.leave(self._place, unused=True)
         self._sinks.close()
+        if self.plan.allowance:
+            self.plan.allowance.close()
         if not self.log.is_closed:
             self.log.close(None)
             self.phase = Phase.WITHDRAWN

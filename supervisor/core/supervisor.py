@@ -22,6 +22,7 @@ from supervisor.core.memory import QUEUED_OVERHEAD, Memory
 from supervisor.core.plan import Plan
 from supervisor.core.reading import Handle, Stream
 from supervisor.core.records import (
+    Allowance,
     Ended,
     Phase,
     Recorder,
@@ -76,6 +77,7 @@ class Supervisor:
         self._emptied = trio.lowlevel.ParkingLot()
         self._sinks: dict[str, Sink] = {}
         self._sink_totals: defaultdict[str, SinkTotals] = defaultdict(SinkTotals)
+        self._allowance_for: Callable[[str | None, bool], Allowance | None] = lambda *_: None
         self.draining = False
         nursery.start_soon(self._shared.scheduler.alarm.run)
 
@@ -208,6 +210,10 @@ class Supervisor:
     def record_with(self, recorder: Recorder) -> None:
         self._shared.recorder = recorder
 
+    def limit_with(self, allowance_for: Callable[[str | None, bool], Allowance | None]) -> None:
+        """It is given each stream's owner and whether it is new, and may raise `Refused`."""
+        self._allowance_for = allowance_for
+
     def trace_with(self, tracer: Tracer) -> None:
         self._shared.tracer = tracer
 
@@ -246,7 +252,13 @@ class Supervisor:
     async def count_tokens(self, request: Request, owner: str) -> TokenCount:
         """How many tokens the request's prompt has at its first upstream. No stream is started."""
         plan = Plan(
-            request, self._endpoints, owner=owner, detached=False, recover="fail", created=0
+            request,
+            self._endpoints,
+            owner=owner,
+            detached=False,
+            recover="fail",
+            created=0,
+            allowance=self._allowance_for(owner, False),
         )
         size = 2 * len(plan.encoded) + QUEUED_OVERHEAD
         self.memory.admit(owner, size)
@@ -323,6 +335,7 @@ class Supervisor:
             detached=detached,
             recover=recover,
             created=created or time.time(),
+            allowance=self._allowance_for(owner, not id),
         )
         # As much again for its translation.
         size = 2 * len(plan.encoded) + QUEUED_OVERHEAD + overhead

@@ -121,7 +121,7 @@ def end_attempt(span: Span, record: AttemptRecord, url: str) -> None:
 
 
 def _end(span: Span, attributes: Attributes, reason: str | None) -> None:
-    is_error = reason not in (None, "client", "shutdown", "hedged")
+    is_error = reason not in (None, "client", "shutdown", "revoked", "hedged")
     if reason:
         attributes["error.type" if is_error else "streamsup.stopped"] = reason
     span.end(attributes, reason if is_error else None)

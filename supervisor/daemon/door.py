@@ -15,7 +15,6 @@ from prometheus_client.registry import Collector
 from supervisor.chunks import WHOLE_FINISHES, Usage
 from supervisor.config import HttpConfig
 from supervisor.core.records import Ended, Health, UpstreamStatus, WaitingFor
-from supervisor.core.supervisor import Supervisor
 from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.app import Gateway
 from supervisor.gateway.server import HttpServer
@@ -39,6 +38,7 @@ _UPSTREAM_GAUGES = [
     ("upstream_cooldown_seconds", "cooldown", "Time left of being passed over."),
     ("upstream_held_seconds", "held", "Time left of the wait that a 429 asked for."),
 ]
+_BUDGET_GAUGES = {"limit": "A key's budget.", "spent": "What it has spent in this period."}
 _SINK_COUNTERS = [
     ("sink_blocked_seconds", "blocked", "Time that streams waited for the sink."),
     ("sink_dropped_chunks", "dropped", "Chunks dropped on overflow."),
@@ -51,8 +51,8 @@ _FAULTS = ("connect", "http", "upstream", "truncated", "malformed", "empty", "re
 _OUTCOMES = {
     "completed": (*WHOLE_FINISHES, "length", "content_filter", "other"),
     "timed_out": ("queue", "connect", *_SILENCES, "total"),
-    "failed": (*_FAULTS, "too_large", "sink", "storage", "internal"),
-    "cancelled": ("client", "shutdown"),
+    "failed": (*_FAULTS, "too_large", "sink", "storage", "budget", "internal"),
+    "cancelled": ("client", "shutdown", "revoked"),
 }
 
 
@@ -62,9 +62,9 @@ class Metrics(Collector):
     Every label is an owner, a name from the config or a word of our own. No client wrote one.
     """
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, service: StreamService) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._supervisor = supervisor
+        self._supervisor, self._accounts = service.supervisor, service.accounts
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, help: str, *labels: str) -> Counter:
@@ -88,7 +88,7 @@ class Metrics(Collector):
             "total": histogram("duration_seconds", "From the queue to the end."),
         }
         registry.register(self)
-        supervisor.subscribe(self._count)
+        service.supervisor.subscribe(self._count)
 
     def render(self) -> bytes:
         for upstream in self._supervisor.config.upstreams:
@@ -109,6 +109,13 @@ class Metrics(Collector):
                     family.add_metric([key], getattr(entry, attribute))
                 yield family
         yield from _scheduling(statistics.upstreams)
+        for name, help in _BUDGET_GAUGES.items():
+            family = GaugeMetricFamily(
+                f"streamsup_budget_{name}_dollars", help, labels=["owner", "period"]
+            )
+            for budget in self._accounts.budgets(None):
+                family.add_metric([budget["owner"], budget["period"]], budget[name])
+            yield family
 
     def _start_at_zero(self, upstream: str) -> None:
         for status, reasons in _OUTCOMES.items():
@@ -177,7 +184,7 @@ class Door:
             service,
             Access(),
             StreamSecrets(lasting_key(state_dir / "http.key")),
-            Metrics(service.supervisor).render,
+            Metrics(service).render,
         )
         self._server = HttpServer(self._gateway.answer, service.clients)
 

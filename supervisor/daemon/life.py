@@ -100,6 +100,7 @@ class Daemon:
         callers = await trio.to_thread.run_sync(check_http, config)
         await self._supervisor.reconfigure(config)
         self._journal.configure(config.journal)
+        self.service.accounts.configure(config)
         if self.http:
             # Without its table, the door listens until a restart, and lets nobody in.
             self.http.admit(config.http or HttpConfig(), callers)

@@ -8,6 +8,9 @@ import attrs
 from supervisor.gateway.exchange import Exchange
 from supervisor.service.callers import Caller, hash_of
 
+# A secret opens the one stream that the route names, whoever owns it.
+HOLDER_OF_SECRET = Caller("", is_admin=True)
+
 
 @attrs.frozen(kw_only=True)
 class Access:

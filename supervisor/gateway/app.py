@@ -10,20 +10,16 @@ import attrs
 
 from supervisor.core.tracing import note_caller
 from supervisor.errors import Refused
-from supervisor.gateway.access import Access, StreamSecrets
+from supervisor.gateway.access import HOLDER_OF_SECRET, Access, StreamSecrets
 from supervisor.gateway.doors import CHAT, MESSAGES, RESPONSES, Doors
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
 from supervisor.gateway.streams import Streams
-from supervisor.service.callers import Caller
 from supervisor.service.streams import StreamService
 
 logger = logging.getLogger("supervisor.gateway")
 
 _DOORS = "models answer at /v1/chat/completions, /v1/messages and /v1/responses"
-
-# A secret opens the one stream that the route names, whoever owns it.
-_HOLDER_OF_SECRET = Caller("", is_admin=True)
 
 
 @attrs.frozen
@@ -51,7 +47,7 @@ class Gateway:
         self._secrets = secrets
         self._render_metrics = metrics
         doors, streams = Doors(service), Streams(service, secrets)
-        self._routes = [
+        self.routes = [
             _Route("POST", "/v1/chat/completions", functools.partial(doors.answer, CHAT)),
             _Route("POST", "/v1/messages", functools.partial(doors.answer, MESSAGES)),
             _Route("POST", "/v1/messages/count_tokens", doors.count_tokens),
@@ -66,7 +62,7 @@ class Gateway:
             _Route("HEAD", "/healthz", self._health, "nothing"),
         ]
         # The paths without a group, which are most of what is asked for, need no search.
-        self._plain = {r.path: self._search(r.path) for r in self._routes if "(" not in r.path}
+        self._plain = {r.path: self._search(r.path) for r in self.routes if "(" not in r.path}
 
     async def answer(self, exchange: Exchange) -> None:
         note_caller(exchange.headers)
@@ -85,7 +81,7 @@ class Gateway:
         await problem.send(exchange)
 
     def _search(self, path: str) -> list[tuple[_Route, dict[str, str]]]:
-        matches = ((route, re.fullmatch(route.path, path)) for route in self._routes)
+        matches = ((route, re.fullmatch(route.path, path)) for route in self.routes)
         return [(route, match.groupdict()) for route, match in matches if match]
 
     def _admit(self, exchange: Exchange) -> Callable[[Exchange], Awaitable[None]]:
@@ -105,7 +101,7 @@ class Gateway:
             if route.needs == "token or secret" and self._secrets.opens(
                 arguments["id"], exchange.parameter("secret")
             ):
-                exchange.caller = _HOLDER_OF_SECRET
+                exchange.caller = HOLDER_OF_SECRET
             elif route.needs != "nothing":
                 self._require_token(exchange)
             if route.needs == "admin" and not exchange.caller.is_admin:

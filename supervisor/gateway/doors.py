@@ -4,11 +4,11 @@ import functools
 import time
 from typing import Any, NamedTuple
 
-from supervisor.errors import BadRequest
+from supervisor.errors import BadRequest, Refused
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
 from supervisor.gateway.reply import DoorReply
-from supervisor.gateway.routing import model_names, route
+from supervisor.gateway.routing import may_name, model_names, route
 from supervisor.gateway.settings import settings_in
 from supervisor.net.exchange import check_header
 from supervisor.service.streams import StreamService
@@ -79,11 +79,13 @@ class Doors:
         await exchange.reply_json(200, {"input_tokens": tokens, "estimated": is_estimate})
 
     async def models(self, exchange: Exchange) -> None:
-        models = [_model(name) for name in model_names(self._supervisor.config)]
+        names, owner = model_names(self._supervisor.config), exchange.caller.owner
+        models = [_model(name) for name in names if may_name(owner, name, self._service)]
         await exchange.reply_json(200, {"object": "list", "data": models})
 
     async def model(self, exchange: Exchange, id: str) -> None:
-        route(id, self._supervisor.config)
+        if not may_name(exchange.caller.owner, id, self._service):
+            raise Refused("forbidden", f"{exchange.caller.owner} may not use that model")
         await exchange.reply_json(200, _model(id))
 
     async def _read(

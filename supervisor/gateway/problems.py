@@ -6,7 +6,7 @@ from typing import Self
 import attrs
 
 from supervisor.chunks import End
-from supervisor.errors import Refused
+from supervisor.errors import OverLimit, Refused
 from supervisor.gateway.exchange import Exchange
 from supervisor.wire.formats.messages_reply import MessagesWriter
 from supervisor.wire.formats.writer import ReplyWriter
@@ -22,19 +22,24 @@ _STATUS_OF_REFUSAL = {
     "request_timeout": 408,
     "conflict": 409,
     "too_large": 413,
+    "insufficient_quota": 429,
+    "rate_limit_exceeded": 429,
     "headers_too_large": 431,
     "overloaded": 503,
     "draining": 503,
     "storage": 503,
 }
 _STATUS_OF_REASON = {
+    "revoked": 401,
     "client": 409,
+    "budget": 429,
     "internal": 500,
     "sink": 500,
     "storage": 500,
     "queue": 503,
     "shutdown": 503,
 }
+_CODE_OF_REASON = {"budget": "insufficient_quota", "revoked": "invalid_token"}
 # Any other cause is a 502. An upstream's 401 would otherwise blame the caller's token.
 _STATUS_OF_CAUSE = {"request": 400, "context": 400, "rate_limit": 429}
 
@@ -53,7 +58,9 @@ class Problem:
     @classmethod
     def of_refusal(cls, error: Refused) -> Self:
         status = _STATUS_OF_REFUSAL.get(error.code, 500)
-        return cls(status, error.code, error.message, worth_retrying=status in (408, 503))
+        worth_retrying = status in (408, 503) or error.code == "rate_limit_exceeded"
+        wait = error.wait if isinstance(error, OverLimit) else None
+        return cls(status, error.code, error.message, worth_retrying, wait=wait)
 
     @classmethod
     def of_end(cls, end: End, tap: Tap) -> Self:
@@ -61,7 +68,7 @@ class Problem:
         if end.status == "timed_out":
             status, code = _STATUS_OF_REASON.get(code, 504), f"timeout_{code}"
         elif code in _STATUS_OF_REASON:
-            status = _STATUS_OF_REASON[code]
+            status, code = _STATUS_OF_REASON[code], _CODE_OF_REASON.get(code, code)
         else:
             status = _STATUS_OF_CAUSE.get(end.cause or "", 502)
             code = f"upstream_{end.cause}" if end.cause and code in ("http", "upstream") else code

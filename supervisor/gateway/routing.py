@@ -2,6 +2,7 @@
 
 from supervisor.config import Config, matches
 from supervisor.errors import Refused
+from supervisor.service.streams import StreamService
 from supervisor.structure import unknown
 
 
@@ -20,6 +21,14 @@ def route(name: str, config: Config) -> tuple[str, str | None]:
         f"{unknown('model', name, model_names(config))}"
         " (an upstream takes other names through its `models` and `aliases`)",
     )
+
+
+def may_name(owner: str, name: str, service: StreamService) -> bool:
+    """Whether the allow-list of `owner` has what `name` leads to."""
+    config = service.supervisor.config
+    taker, model = route(name, config)
+    upstream = config.upstreams[taker]
+    return service.accounts.allows(owner, taker, upstream, model or upstream.model)
 
 
 def model_names(config: Config) -> list[str]:

@@ -7,7 +7,7 @@ import trio
 
 from supervisor.chunks import Chunk, End
 from supervisor.errors import BadRequest, Refused
-from supervisor.gateway.access import StreamSecrets
+from supervisor.gateway.access import HOLDER_OF_SECRET, StreamSecrets
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.settings import HEADER_PREFIX
 from supervisor.request import Request
@@ -64,7 +64,11 @@ class Streams:
         # The service would take a prefix too.
         if not re.fullmatch(r"[0-9a-f]{16}", id):
             raise Refused("not_found", "a stream's id has 16 hexadecimal digits")
-        return await self._service.find(id, exchange.caller.viewer)
+        stream = await self._service.find(id, exchange.caller.viewer)
+        if exchange.caller is HOLDER_OF_SECRET:
+            # The URLs that a key has handed out go with it.
+            self._service.accounts.find(stream.owner)
+        return stream
 
 
 def _event(chunk: Chunk) -> bytes:

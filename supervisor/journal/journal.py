@@ -18,6 +18,7 @@ from supervisor.core.supervisor import Supervisor
 from supervisor.errors import Refused
 from supervisor.journal import content, queries
 from supervisor.journal.database import Database, open_database
+from supervisor.journal.ledger import prune_spending
 from supervisor.journal.usage import Tally
 from supervisor.journal.writer import Writer, in_time
 from supervisor.request import Request
@@ -39,6 +40,7 @@ class Journal:
         self.database = database
         self.secret = database.secret
         self.writer = Writer(database, config)
+        self.ledger = self.writer.ledger
         # Whether the WAL may hold erased content. The last daemon may have died before a scrub.
         self._needs_scrub = True
         self._untidy_because: str | None = None
@@ -180,6 +182,8 @@ class Journal:
                 self._needs_scrub = True
                 # At once, since the next step can then be a larger one.
                 await database.erase(queries.shrink)
+        if records_too:
+            await database.erase(prune_spending)
         is_sparse = await database.read(queries.is_sparse)
         if self._needs_scrub or self.problem is not None or is_sparse:
             while await database.erase(queries.shrink):
@@ -222,6 +226,7 @@ async def open_journal(state_dir: Path, config: JournalConfig) -> AsyncIterator[
     """Raises `Refused` if the journal is damaged, too new, or in use by another daemon."""
     async with open_database(state_dir) as database, open_support() as nursery:
         journal = Journal(database, config)
+        await database.read(journal.ledger.load)
         nursery.start_soon(journal.writer.flusher.run)
         nursery.start_soon(journal.writer.watch)
         nursery.start_soon(journal.keep_house)

@@ -17,6 +17,7 @@ import msgspec
 from supervisor.chunks import End, Usage
 from supervisor.config import JournalConfig
 from supervisor.journal.content import Row, delete_replaced, masked
+from supervisor.journal.ledger import Spending
 from supervisor.service.store import Record
 
 _MAX_INTEGER = 2**53
@@ -56,8 +57,13 @@ _UPSERT = f"ON CONFLICT (id) DO UPDATE SET {_CHANGES} WHERE state != 'deleted'"
 
 
 def write(
-    db: Connection, retracted: Sequence[str], records: Sequence[Record], rows: Sequence[Row]
+    db: Connection,
+    retracted: Sequence[str],
+    records: Sequence[Record],
+    rows: Sequence[Row],
+    spending: Sequence[Spending],
 ) -> None:
+    _insert(db, "INSERT OR REPLACE INTO spending", spending)
     for id in retracted:
         db.execute(f"UPDATE streams SET {_ERASED} WHERE id = ?", (id,))
         db.execute("DELETE FROM streams WHERE id = ?", (id,))

@@ -18,6 +18,7 @@ from supervisor.errors import Refused, SupervisorError
 from supervisor.journal import queries
 from supervisor.journal.content import Row, Tail, room_for
 from supervisor.journal.database import Database
+from supervisor.journal.ledger import LocalLedger
 from supervisor.service.store import Idempotency, Record
 from supervisor.wire.failures import Failure
 
@@ -41,6 +42,7 @@ _TURN_BYTES = 1 << 20
 
 # Seconds after which a commit that somebody waits for counts as failed.
 _COMMIT_LIMIT = 30
+_SPENDING_LIMIT = 5
 _TOO_SLOW = f"the journal took over {_COMMIT_LIMIT} s to write"
 
 
@@ -72,6 +74,7 @@ class Writer:
         self.config = config
         self.problem: str | None = None
         self.flusher = Flusher(self._flush, _INTERVAL)
+        self.ledger = LocalLedger(self.flusher.poke, self._commit_spending)
         # Set by each write, for housekeeping to wait on and replace.
         self.changed = trio.Event()
         self._database = database
@@ -255,6 +258,11 @@ class Writer:
         except SupervisorError as error:
             raise Failure("storage", str(error)) from None
 
+    async def _commit_spending(self) -> None:
+        # A disk that fails holds up no answer. The ledger goes on counting, and is written later.
+        if self.problem is None:
+            await in_time(self.flusher.settle, _SPENDING_LIMIT)
+
     async def _flush(self) -> None:
         self._flushing.set()
         for id, cursor in list(self._cursors.items()):
@@ -269,10 +277,12 @@ class Writer:
         content, self._content = self._content, {}
         retracted = list(self._retracted)
         self.changed.set()
-        rows = list(content.values())
+        rows, spending = list(content.values()), self.ledger.unsaved()
         try:
-            if retracted or records or rows:
-                await self._database.write(queries.write, retracted, list(records.values()), rows)
+            if retracted or records or rows or spending:
+                await self._database.write(
+                    queries.write, retracted, list(records.values()), rows, spending
+                )
             if self.problem is not None and not (records or rows):
                 await self._database.write(queries.probe)
         except Refused as error:
@@ -282,6 +292,7 @@ class Writer:
             await self._write_ends()
             raise
         self._retracted.difference_update(retracted)
+        self.ledger.note_saved(spending)
         if self.problem is not None:
             logger.warning("the journal can be written again")
             self.problem, self.flusher.interval = None, _INTERVAL

@@ -1,5 +1,6 @@
 """What the service needs of a store, and what a store knows of each stream."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 import attrs
@@ -7,6 +8,10 @@ import attrs
 from supervisor.chunks import Chunk, End
 from supervisor.core.records import StreamRecord
 from supervisor.request import Request
+
+# In seconds.
+DAY = 86400
+RATE_WINDOW = 60
 
 
 @attrs.frozen
@@ -37,6 +42,38 @@ class Record:
     end: End | None = None
 
 
+@attrs.define
+class Standing:
+    """A key's dollars `spent` on each recent day, counted from 1970 in UTC; its `running` streams,
+    and the dollars that they have `reserved` beyond what they have spent."""
+
+    spent: dict[int, float] = attrs.Factory(dict)
+    running: int = 0
+    reserved: float = 0.0
+
+
+class Ledger(Protocol):
+    """The counts that keys' limits go by. It knows no limit, and never fails.
+
+    Each change is an addition, which shows at once and is stored soon after.
+    """
+
+    def standing(self, owner: str) -> Standing: ...
+
+    def recent_requests(self, owner: str, now: float) -> Sequence[float]:
+        """The Unix times of those counted in the last `RATE_WINDOW`, oldest first."""
+
+    def count_request(self, owner: str, now: float) -> None: ...
+
+    def hold(self, owner: str, streams: int, dollars: float) -> None:
+        """Add to `running` and `reserved`. These last only as long as their daemon."""
+
+    def spend(self, owner: str, day: int, dollars: float) -> None: ...
+
+    async def commit(self) -> None:
+        """Wait, within a bound, until all that has been spent would survive a crash."""
+
+
 class Store(Protocol):
     """Any method may raise `Refused`. Reads see all that was written before they began.
 
@@ -51,6 +88,9 @@ class Store(Protocol):
     @property
     def secret(self) -> bytes:
         """Random, the same after a restart, and not to be found among the records."""
+
+    @property
+    def ledger(self) -> Ledger: ...
 
     def check(self, request: Request) -> None:
         """Refuse a request that asks for what this store does not do."""

@@ -19,6 +19,7 @@ from supervisor.core.supervisor import Supervisor
 from supervisor.errors import BadRequest, Refused
 from supervisor.request import Request
 from supervisor.result import Result, condensed, is_hole
+from supervisor.service.accounts import Accounts
 from supervisor.service.clients import ClientBuffers
 from supervisor.service.states import StateMemory
 from supervisor.service.store import Idempotency, Record, Store
@@ -58,6 +59,8 @@ class StreamService:
         self.store = store
         self.clients = ClientBuffers(supervisor)
         self.states = StateMemory(lambda: supervisor.config.limits.memory_bytes // 16)
+        self.accounts = Accounts(store.ledger)
+        supervisor.limit_with(self.accounts.open_tab)
         self._key_locks = weakref.WeakValueDictionary[tuple[str, str], trio.Lock]()
 
     @contextlib.asynccontextmanager

@@ -1,5 +1,6 @@
-"""Setting things up: `serve`, `reload` and `completion`."""
+"""Setting things up: `serve`, `reload`, `key` and `completion`."""
 
+import secrets
 from pathlib import Path
 
 import click
@@ -7,7 +8,7 @@ from click.shell_completion import get_completion_class
 
 from supervisor.cli import options
 from supervisor.cli.destination import Destination
-from supervisor.cli.terminal import note, print_json, print_text
+from supervisor.cli.terminal import STDERR, note, print_json, print_text, write
 
 
 @click.command(epilog=options.examples("streamsup serve --config config.toml"))
@@ -38,6 +39,29 @@ def reload(as_json: bool, destination: Destination) -> None:
         print_json({"restart_needed": pending})
     elif pending:
         note(f"reloaded, but restart the daemon to apply {', '.join(pending)}")
+
+
+@click.command(epilog=options.examples("streamsup key alice >> config.toml && streamsup reload"))
+@click.argument("name")
+@options.as_json
+def key(name: str, as_json: bool) -> None:
+    """Make a key for the HTTP door.
+
+    The table for the config goes to stdout. The token goes to stderr, and is kept nowhere.
+    """
+    from supervisor.config import KEY_NAME, KEY_NAME_RULE
+    from supervisor.service.callers import hash_of
+
+    if not KEY_NAME.fullmatch(name):
+        raise click.BadParameter(f"expected {KEY_NAME_RULE}", param_hint="NAME")
+    token = f"ssup-{secrets.token_urlsafe(32)}"
+    heading = f'"{name}"' if {".", "@"} & set(name) else name
+    table = f'\n[keys.{heading}]\nsha256 = "{hash_of(token)}"\n'
+    if as_json:
+        print_json({"name": name, "token": token, "sha256": hash_of(token), "table": table})
+    else:
+        write(STDERR, f"The token for {name}, which is not shown again:\n{token}\n")
+        print_text(table)
 
 
 @click.command(

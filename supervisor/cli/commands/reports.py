@@ -202,13 +202,16 @@ def usage(by: str, since: str, after: str | None, as_json: bool, destination: De
     """
     with destination.connect() as client:
         page = {} if after is None else {"after": after}
-        groups = client.request("usage", by=by, since=since, **page)["groups"]
+        reply = client.request("usage", by=by, since=since, **page)
+    groups = reply["groups"]
     if by == "user":
         groups = [g | {"name": wording.user_name(g["name"]), "owner": g["name"]} for g in groups]
     if as_json:
         print_json(*groups)
     elif groups:
         _print_usage(by, groups)
+        if by == "user":
+            _print_budgets(reply["budgets"])
     else:
         note(f"no stream has ended in the last {since}" + (" under a later name" if page else ""))
     if groups and (last := groups[-1].get("after")) is not None:
@@ -233,6 +236,21 @@ def _print_usage(by: str, groups: list[Reply]) -> None:
     counts = {words: sum(group[name] for group in groups) for name, words in notes.items()}
     if lines := [f"{wording.count(n, 'stream')} {words}." for words, n in counts.items() if n]:
         console.print("\n".join(["", *lines]), style="dim")
+
+
+def _print_budgets(budgets: list[Reply]) -> None:
+    rows: list[dict[str, Cell]] = [
+        {
+            "KEY": budget["owner"],
+            "BUDGET": f"{wording.dollars(budget['limit'])} a {budget['period']}",
+            "SPENT": wording.dollars(budget["spent"]),
+            "RENEWS IN": wording.span(budget["renews"] - time.time()),
+        }
+        for budget in budgets
+    ]
+    if rows:
+        (console := make_console()).print()
+        console.print(table(rows, numbers={"SPENT", "RENEWS IN"}, elastic={"KEY"}))
 
 
 def _figures(group: Reply) -> dict[str, Cell]:

@@ -1,0 +1,176 @@
+"""Budgets, under parallel requests, hang-ups, a crash and the calendar."""
+
+import calendar
+import signal
+import time
+from collections import Counter
+
+import pytest
+import trio
+
+from supervisor import Config, Price, Refused, Request
+from supervisor.config import Budget, HttpConfig, JournalConfig, KeyConfig
+from supervisor.journal.journal import open_journal
+from supervisor.opening import open_supervisor
+from supervisor.service.streams import StreamService
+from supervisor.testing import MockUpstream, http_error, repeat, say, stall, usage
+from tests.cli.running import streamsup
+from tests.gateway.door import chat_bytes, events, read_until
+from tests.gateway.test_keys import auth, code, key, reload, start
+from tests.harness.daemon import eventually
+from tests.harness.streams import upstream
+
+# A cent for each token.
+PRICE = "price = { input = 10000, output = 10000 }"
+AS_ANN = (b"door-token-5f1c", b"token-of-ann")
+
+
+def prompt(tokens):
+    return [{"role": "user", "content": "word" * tokens}]
+
+
+def answer(tokens):
+    return say(*["word"] * tokens)
+
+
+async def spent(door):
+    [budget] = (await door.daemon.ask(op="usage"))["budgets"]
+    return budget["spent"]
+
+
+@pytest.mark.parametrize(("asked", "answered"), [(10, 90), (20_000, 10)])
+async def test_parallel_requests_do_not_overspend(door, asked, answered):
+    each = (asked + answered) / 100
+    turn = [usage(asked, answered), answer(answered)]
+    await door.open(turn, extra=PRICE, http=key("ann", f"budget = {{ day = {10 * each} }}"))
+    request, replies = chat_bytes(messages=prompt(asked)).replace(*AS_ANN), Counter()
+
+    async def ask():
+        async with door.connect(request) as client:
+            reply = await read_until(client, b"}}")
+        replies[int(reply.split()[1]), b"insufficient_quota" in reply] += 1
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(200):
+            nursery.start_soon(ask)
+    assert replies == {(200, False): 10, (429, True): 190}
+    assert (len(door.mock.requests), await spent(door)) == (10, pytest.approx(10 * each))
+
+
+@pytest.mark.parametrize(("asked", "answered"), [(10, 90), (20_000, 10)])
+async def test_hanging_up_before_the_usage_does_not_overspend(door, asked, answered):
+    each = (asked + answered) / 100
+    turn = [answer(answered - 1), "last", stall()]
+    await door.open(turn, extra=PRICE, http=key("ann", f"budget = {{ month = {10 * each} }}"))
+    request = chat_bytes(messages=prompt(asked), stream=True).replace(*AS_ANN)
+
+    async def ask():
+        async with door.connect(request) as client:
+            seen = b""
+            while b'"last"' not in seen and b"insufficient_quota" not in seen:
+                seen += await read_until(client, b"}")
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(200):
+            nursery.start_soon(ask)
+    await eventually(lambda: door.mock.open_connections == 0)
+    # By the upstream's count, and not by ours.
+    assert 10 <= len(door.mock.requests) <= 12
+    [group] = (await door.daemon.ask(op="usage"))["groups"]
+    assert group["cost"] == pytest.approx(await spent(door))
+    assert group["cost_estimated"] == len(door.mock.requests)
+
+
+async def test_an_endless_answer_is_ended_at_a_tenth_over(door):
+    turn = [repeat("word", every=0.001)]
+    await door.open(turn, extra=PRICE, http=key("ann", "budget = { day = 2 }"))
+    *said, last = events((await door.chat(auth("ann"), stream=True)).text)
+    assert (last["error"]["code"], len(said) > 150) == ("insufficient_quota", True)
+    await eventually(lambda: door.mock.open_connections == 0)
+    # One read can bring many events, and all that were sent are charged.
+    assert 2.2 <= await spent(door) < 2.2 + 0.5
+    [record] = (await door.daemon.ask(op="list"))["streams"]
+    assert (record["end"]["status"], record["end"]["reason"]) == ("failed", "budget")
+
+
+async def test_spending_survives_a_kill(door, monkeypatch):
+    turns = [usage(10, 90), "Hi."], [usage(10, 90), "Hi."], [stall()]
+    await door.open(*turns, extra=PRICE, http=key("ann", "budget = { day = 3 }"))
+    for _ in range(2):
+        assert (await door.chat(auth("ann"))).status_code == 200
+        await door.daemon.stop(signal.SIGKILL)
+        await door.daemon.start()
+    assert await spent(door) == pytest.approx(2)
+
+    # So does that of a stream that was running.
+    await start(door, "ann", prompt="word" * 100)
+    await eventually(lambda: len(door.mock.requests) == 3)
+    await door.daemon.ask(op="list")
+    await door.daemon.stop(signal.SIGKILL)
+    await door.daemon.start()
+    reply = await door.chat(auth("ann"))
+    assert (code(reply), reply.headers["x-should-retry"]) == ((429, "insufficient_quota"), "false")
+    assert (int(reply.headers["retry-after"]) + time.time() + 600) % 86400 < 1200
+    assert "T00:00:00Z" in reply.text
+    assert (
+        'budget_spent_dollars{owner="key:ann",period="day"} 3.'
+        in (await door.request("GET", "/metrics")).text
+    )
+    monkeypatch.setenv("STREAMSUP_CONFIG", str(door.daemon.config))
+    assert "$3.00 a day" in (await streamsup("usage", "--by", "user")).out
+
+
+async def test_a_budget_needs_a_price_that_cannot_be_dodged(door):
+    settings = f'fallback = ["gemini"]\n{PRICE}'
+    await door.open([http_error(503)], extra=settings, http=key("ann", "budget = { day = 1 }"))
+    reply = await door.chat(auth("ann"), model="gemini")
+    assert (code(reply), "price of gemini/m is unknown" in reply.text) == ((403, "forbidden"), True)
+    for params in ({"stream_options": None}, {"stream_options": {"include_usage": False}}):
+        assert code(await start(door, "ann", params=params)) == (403, "forbidden")
+    reply = await door.chat(auth("ann"), messages=prompt(200))
+    assert (code(reply), "too little left" in reply.text) == ((429, "insufficient_quota"), True)
+    assert door.mock.requests == []
+    quiet = {"stream": True, "stream_options": {"include_usage": False}}
+    assert (await door.chat(auth("ann"), **quiet)).status_code == 502
+    assert door.mock.requests[0].json["stream_options"] == {"include_usage": True}
+    assert {request.dialect for request in door.mock.requests} == {"openai"}
+    assert await spent(door) == pytest.approx(0)
+
+
+async def test_a_new_budget_counts_what_was_spent_before_it(door):
+    await door.open([usage(10, 90), "Hi."], extra=PRICE, http=key("ann"))
+    assert (await door.chat(auth("ann"))).status_code == 200
+    for dollars, status in ((1, 429), (2, 200)):
+        await reload(door, extra=PRICE, http=key("ann", f"budget = {{ day = {dollars} }}"))
+        assert (await door.chat(auth("ann"))).status_code == status
+
+
+async def test_budgets_and_rates_renew_on_time(home, monkeypatch):
+    ann = KeyConfig(sha256="0" * 64, budget=Budget(day=2, month=3), requests_per_minute=2)
+    priced = upstream(price=Price(input=0, output=1e6))
+    config = Config(upstreams={"mock": priced}, http=HttpConfig(), keys={"ann": ann})
+
+    async def ask(*times):
+        """In a new daemon. None for each request that is answered, or the seconds to wait."""
+        waits = []
+        async with (
+            open_journal(home, JournalConfig()) as journal,
+            open_supervisor(config, transport=MockUpstream([usage(1, 1), "Hi."])) as sup,
+        ):
+            (service := StreamService(sup, journal)).accounts.configure(config)
+            for when in times:
+                now = calendar.timegm(time.strptime(when, "%Y-%m-%d %H:%M:%S"))
+                monkeypatch.setattr(time, "time", lambda now=now: now)
+                try:
+                    async with service.start(Request(prompt="Hi"), "key:ann", 0) as stream:
+                        waits.append((await stream.skip_to_end()).reason)
+                except Refused as error:
+                    waits.append(error.wait)
+        return waits
+
+    monkeypatch.setattr(time, "time", lambda: calendar.timegm((2028, 2, 1, 0, 0, 0)))
+    assert await ask("2028-02-01 00:00:00", "2028-02-01 12:00:00") == [None, None]
+    assert await ask("2028-02-01 23:59:59", "2028-02-02 00:00:00") == [1, None]
+    assert await ask("2028-02-28 00:00:00", "2028-02-29 23:59:59") == [2 * 86400, 1]
+    late = ["2028-03-01 23:59:30", "2028-03-01 23:59:50", "2028-03-02 00:00:29"]
+    assert await ask(*late, "2028-03-02 00:00:30") == [None, None, 1, None]
