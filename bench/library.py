@@ -76,7 +76,10 @@ def paced(rig, table):
 
 def aio(rig, table):
     readers = {"supervisor.aio": "peers.aio", "openai SDK": "peers.openai_sdk"}
-    for name, load, least in [("burst", burst_load(rig), 12), ("paced", paced_load(rig), 2.5)]:
+    for name, load, least in [
+        ("burst", burst_load(rig), 12),
+        ("300 paced streams", Load(rig.url, streams=300, events=250, rate=50), 2.5),
+    ]:
         contenders = {n: cost(rig, r, load) for n, r in readers.items()}
         got = table.compare(f"On uvloop, {name}", CPU, contenders)
         ratio = got["openai SDK"] / got["supervisor.aio"]

@@ -7,6 +7,7 @@ for a `Bell`. A thread's bell blocks, so for `sync` they run to their end in one
 import abc
 import contextlib
 import contextvars
+import copy
 import functools
 import os
 from collections import deque
@@ -30,7 +31,7 @@ from supervisor.core.reading import (
     replace_source,
 )
 from supervisor.core.sink import SinkFunction, StreamInfo
-from supervisor.errors import Refused
+from supervisor.errors import Refused, SupervisorError
 from supervisor.request import Request
 from supervisor.result import Result
 from supervisor.typed import Value
@@ -179,7 +180,7 @@ class Portal(abc.ABC):
             self._jobs.pop().finish(ending.error if isinstance(ending, outcome.Error) else None)
 
     def cancel(self, job: "Job[Any]") -> None:
-        job.scope.cancel()
+        job.cancel()
         if job not in self._jobs and not job.is_done:
             # An interrupt came before it could be started.
             self._jobs.add(job)
@@ -187,7 +188,7 @@ class Portal(abc.ABC):
 
     def cancel_all(self) -> None:
         for job in self._jobs:
-            job.scope.cancel()
+            job.cancel()
 
     def _spawn(self, job: "Job[Any]") -> None:
         if self.is_closed:
@@ -237,7 +238,7 @@ class Job(Generic[T]):
     """Owns one Trio task that works for the host. Whoever makes one must `stop` it."""
 
     def __init__(self, portal: Portal, function: Callable[[], Awaitable[T]]) -> None:
-        self.scope = trio.CancelScope()
+        self._scope = trio.CancelScope()
         self.context = contextvars.copy_context()
         self.is_done = False
         self._values: list[T] = []
@@ -248,10 +249,16 @@ class Job(Generic[T]):
 
     async def work(self) -> None:
         try:
-            with self.scope:
+            with self._scope:
                 self._values.append(await self._function())
         except BaseException as error:
             self._error = error
+        finally:
+            # A `Block` is in a cycle with this, which would keep its stream's output.
+            del self._function
+
+    def cancel(self) -> None:
+        self._scope.cancel()
 
     def finish(self, error: BaseException | None) -> None:
         self._error, self.is_done = error or self._error, True
@@ -328,6 +335,14 @@ class Block(Job[None], Generic[T]):
         if self._entered and self.is_done:
             self._raise_any_error()
 
+    def cancel(self) -> None:
+        # A stream's block ends the same either way, and an exception that passes through
+        # `contextlib` leaves a cycle.
+        if self._entered and isinstance(self._entered[0], Stream):
+            self._released.set()
+        else:
+            super().cancel()
+
     async def _hold(self) -> None:
         async with self._manager as value:
             self._entered.append(value)
@@ -349,19 +364,21 @@ class Mailbox:
         self._error: Exception | None = None
         self._bell = portal.new_bell()
         # Counts of chunks. The first two are the host's, and the others are Trio's.
-        self._taken = self._asked = self._sent = self._allowed = 0
+        self._taken = self._ask_at = self._sent = self._allowed = 0
         self._filler = trio.lowlevel.ParkingLot()
 
     async def receive(self) -> Sequence[Chunk]:
         while not self._batches:
             if self._error is None:
                 self._portal.check_caller()
-                self._ask_for_more()
+                if self._taken >= self._ask_at:
+                    self._ask_for_more()
                 await self._bell.wait()
             # Another thread may have put in the last batch just before the error.
             elif not self._batches:
                 self._bell.ring()
-                raise self._error
+                # A copy, whose traceback makes no cycle that would keep the stream's output.
+                raise copy.copy(self._error)
         self._taken += len(self._batches[0])
         return self._batches.popleft()
 
@@ -376,8 +393,8 @@ class Mailbox:
                     await receiver.feed(self._put)
                 else:
                     self._put(await receiver.receive())
-        except Exception as error:
-            self._error = error
+        except (trio.EndOfChannel, trio.ClosedResourceError, SupervisorError) as error:
+            self._error = copy.copy(error)
             self._bell.ring()
 
     def close(self) -> None:
@@ -393,11 +410,10 @@ class Mailbox:
         return has_room
 
     def _ask_for_more(self) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._portal.soon(self._allow, self._taken + self._window)
         # Early, so that the filler never has to stop for a reader who keeps up.
-        if self._taken >= self._asked - self._window // 2:
-            with contextlib.suppress(trio.RunFinishedError):
-                self._portal.soon(self._allow, self._taken + self._window)
-            self._asked = self._taken + self._window
+        self._ask_at = self._taken + self._window - self._window // 2
 
     def _allow(self, count: int) -> None:
         self._allowed = count

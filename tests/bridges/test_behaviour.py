@@ -1,8 +1,10 @@
 """The same behaviour on Trio, asyncio, uvloop and threads, embedded and through a daemon."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
+import gc
 import itertools
 import tempfile
 import types
@@ -12,6 +14,7 @@ import attrs
 import pytest
 
 from supervisor import BadRequest, ConfigError, DaemonUnavailable, Refused, Request, StreamError
+from supervisor.core.log import StreamLog
 from supervisor.testing import MockUpstream, cut, repeat, say, stall, think
 from tests.bridges.ways import WAYS, sockets_to
 from tests.harness.daemon import Daemon
@@ -169,6 +172,35 @@ async def test_a_reader_that_stops_holds_back_only_its_own_upstream(way, open, s
         async for chunk in stream:
             if chunk.seq > before["seq"] + 50:
                 break
+
+
+@anywhere
+async def test_output_is_freed_without_the_collector(way, open, servers):
+    async def read_and_forget(prompt, leaves_early):
+        with contextlib.suppress(StreamError):
+            async with sup.stream(prompt, sinks=[way.sink(ignore)]) as stream:
+                async for _ in stream:
+                    if leaves_early:
+                        break
+        with contextlib.suppress(StreamError):
+            await sup.complete(prompt)
+
+    async def ignore(info, chunks):
+        async for _ in chunks:
+            pass
+
+    def logs():
+        return sum(type(each) is StreamLog for each in gc.get_objects(generation=0))
+
+    async with open() as sup:
+        gc.disable()
+        try:
+            gc.collect(0)
+            for case in [("Hi", False), ("Hi", True), ("cut", False)]:
+                await read_and_forget(*case)
+            await way.until(lambda: not logs())
+        finally:
+            gc.enable()
 
 
 @anywhere

@@ -102,6 +102,44 @@ def test_a_task_that_is_cancelled(loop, how, call, server):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+def test_a_cancelled_read_loses_nothing(loop, elsewhere):
+    async def main():
+        async with LOOPS[loop].open(url) as sup, sup.stream("Hi") as stream:
+            for turns in itertools.cycle(range(4)):
+                reading = asyncio.ensure_future(anext(stream))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                if reading.cancel():
+                    await asyncio.wait([reading])
+                    assert reading.cancelled()
+                elif (chunk := reading.result()).type == "end":
+                    return
+                else:
+                    texts.append(chunk.text)
+
+    sent, texts = [str(n) for n in range(30)], []
+    url = elsewhere.serve(MockUpstream([say(*sent, every=0.001)]))
+    LOOPS[loop].run(main)
+    assert texts == sent
+
+
+def test_a_cancelled_submit_leaves_no_stream_that_nobody_holds(server):
+    async def main():
+        async with supervisor.aio.open_supervisor(server[1]) as sup:
+            for turns in itertools.count():
+                submitting = asyncio.create_task(sup.submit("Hi"))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                if not submitting.cancel():
+                    return submitting.result().cancel()
+                await asyncio.wait([submitting])
+                await way.until(lambda: not sup.statistics().streams)
+
+    way = LOOPS["asyncio"]
+    way.run(main)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
 def test_ctrl_c_on_asyncio(loop, server):
     async def main():
         try:

@@ -129,7 +129,15 @@ class Awaited:
         raise StopAsyncIteration
 
 
+def new_eager_loop():
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
+
+
 LOOPS = {"asyncio": OnAsyncio(asyncio.new_event_loop), "uvloop": OnAsyncio(uvloop.new_event_loop)}
+if hasattr(asyncio, "eager_task_factory"):
+    LOOPS["eager asyncio"] = OnAsyncio(new_eager_loop)
 WAYS = {"trio": OnTrio(), **LOOPS, "threads": InThreads()}
 
 
