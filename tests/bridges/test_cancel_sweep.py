@@ -131,7 +131,8 @@ def test_a_cancelled_submit_leaves_no_stream_that_nobody_holds(server):
                 for _ in range(turns):
                     await asyncio.sleep(0)
                 if not submitting.cancel():
-                    return submitting.result().cancel()
+                    submitting.result().cancel()
+                    return
                 await asyncio.wait([submitting])
                 await way.until(lambda: not sup.statistics().streams)
 
