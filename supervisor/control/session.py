@@ -10,6 +10,7 @@ import trio
 
 from supervisor.chunks import encode_lines
 from supervisor.control.lines import LineSocket
+from supervisor.core.prices import rates_for
 from supervisor.core.tracing import note_caller
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.accepting import Hangups
@@ -92,6 +93,15 @@ class _Usage:
     since: float = attrs.field(default=30 * 86400, converter=parse_duration)
     after: str | None = None
     every: int | None = _between(1, 2**31, None)
+
+
+@attrs.frozen(field_transformer=checked)
+class _Price:
+    upstream: str | None = None
+    model: str | None = attrs.field(
+        default=None, validator=attrs.validators.optional(attrs.validators.max_len(256))
+    )
+    params: dict[str, Any] = attrs.Factory(dict)
 
 
 class Session:
@@ -193,6 +203,13 @@ class Session:
             "budgets": self._service.accounts.budgets(self._viewer),
         }
 
+    async def _price(self, fields: dict[str, Any]) -> Reply:
+        route = _arguments(fields, _Price)
+        rates = rates_for(
+            self._service.supervisor.config, route.upstream, route.model, route.params
+        )
+        return {"type": "price", "rates": rates and rates._asdict()}
+
     async def _reload(self, fields: dict[str, Any]) -> Reply:
         _arguments(fields, _NoArguments)
         if self._viewer is not None:
@@ -209,6 +226,7 @@ OPERATIONS: dict[str, Callable[[Session, dict[str, Any]], Awaitable[Reply | None
     "show": Session._show,
     "delete": Session._delete,
     "usage": Session._usage,
+    "price": Session._price,
     "reload": Session._reload,
 }
 

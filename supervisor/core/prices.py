@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from supervisor.chunks import Usage
-from supervisor.config import Price, Upstream, public_url
+from supervisor.config import Config, Price, Upstream, public_url
 from supervisor.wire.choosers import parsed
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ HOW_TO_PRICE = (
 )
 
 # The params by which a request can buy a dearer or a cheaper service.
-_TIER_PARAMS = ("service_tier", "speed")
+TIER_PARAMS = ("service_tier", "speed")
 
 # A base64 picture, sound or document, which is billed by what it shows and not by its length.
 # One pattern each, since a search is many times quicker for a fixed start.
@@ -83,15 +83,26 @@ class PriceList:
             return self._own
         if (listing := _listing(self._provider, model.lower())) is None:
             return self._own
-        tier = {name: str(parsed(params[name])) for name in _TIER_PARAMS if name in params}
+        tier = {name: str(parsed(params[name])) for name in TIER_PARAMS if name in params}
         return functools.partial(_listed_rates, listing, tier)
 
 
-def guess_tokens(request: bytes) -> int:
+def rates_for(
+    config: Config, upstream: str | None, model: str | None, params: Mapping[str, Any]
+) -> Rates | None:
+    """Those of a short request with these fields. It needs no key, and sends nothing."""
+    if (settings := config.upstreams.get(upstream or config.default_upstream)) is None:
+        return None
+    prices = PriceList(settings, settings.urls[0])
+    tariff = prices.tariff(model or settings.model, {**settings.params, **params})
+    return tariff(0) if tariff else None
+
+
+def guess_tokens(request: bytes, envelope: int = _ENVELOPE_BYTES) -> int:
     """Roughly how many tokens a request in JSON comes to."""
     media = [m.end() - m.start() for pattern in _MEDIA for m in pattern.finditer(request)]
     seen = sum(max(_LEAST_MEDIA_TOKENS, size // _MEDIA_BYTES_PER_TOKEN) for size in media)
-    return seen + max(1, (len(request) - sum(media) - _ENVELOPE_BYTES) // BYTES_PER_TOKEN)
+    return seen + max(1, (len(request) - sum(media) - envelope) // BYTES_PER_TOKEN)
 
 
 def cost_of(tariff: Tariff | None, input_tokens: int, output_tokens: int = 0) -> float:

@@ -11,6 +11,7 @@ import msgspec
 import trio
 
 from supervisor.cli import exits, options, wording
+from supervisor.cli.batch.cost import Estimate, PriceLookup, Spending
 from supervisor.cli.batch.export import Export, check_target
 from supervisor.cli.batch.progress import BatchProgress
 from supervisor.cli.batch.results import Provenance, ResultsFile
@@ -25,6 +26,7 @@ from supervisor.cli.terminal import note, print_json, print_text
 from supervisor.config import Config
 from supervisor.control.client import connect
 from supervisor.core.background import open_background
+from supervisor.core.prices import HOW_TO_PRICE
 from supervisor.core.schema import SchemaChecker
 from supervisor.errors import BadRequest, SupervisorError
 from supervisor.opening import open_supervisor
@@ -56,7 +58,12 @@ class BatchJob:
             self.results.prepare(self.plan.keeps)
             background.start_soon(self._keep_synced)
             sender = Sender(
-                runner, self.common, self.max_outage, progress.announce, upstreams.can_wait
+                runner,
+                self.common,
+                self.max_outage,
+                progress.announce,
+                progress.spending.count,
+                upstreams.can_wait,
             )
             with contextlib.closing(self.source.rows()) as everything:
                 rows = self.pending(everything)
@@ -64,6 +71,8 @@ class BatchJob:
                     for _ in range(min(self.jobs, len(self.plan.todo))):
                         workers.start_soon(self._work, rows, sender, upstreams, progress)
         self.results.sync()
+        if progress.figures()["left"]:
+            raise progress.spending.why_stopped()
 
     def pending(self, rows: Iterator[Row]) -> Iterator[Row]:
         """Each row that is to do, once."""
@@ -85,7 +94,12 @@ class BatchJob:
     ) -> None:
         for row in rows:
             if row.problem is None:
-                result = await sender.send(row.fields)
+                async with progress.spending.room_for_row() as has_room:
+                    if not has_room:
+                        return
+                    result = await sender.send(row.fields)
+                    if result.end.status == "completed":
+                        progress.spending.note_answer(result.end)
             else:
                 await trio.lowlevel.checkpoint()
                 result = unsent("bad_row", row.problem)
@@ -145,8 +159,14 @@ _PREVIEWS = 3
     default="12h",
     help="Stop after a pause this long. [12h]",
 )
+@click.option(
+    "--max-cost",
+    type=click.FloatRange(min=0),
+    metavar="DOLLARS",
+    help="Stop once the answers have cost this.",
+)
 @click.option("--redo", is_flag=True, help="Run again the rows that were cut short or refused.")
-@click.option("--dry-run", is_flag=True, help="Check and count, but send and write nothing.")
+@click.option("--dry-run", is_flag=True, help="Check, count and estimate, but send nothing.")
 @options.as_json
 @options.request
 @options.daemon_or_standalone
@@ -163,6 +183,7 @@ def batch(
     jobs: int,
     limit: int | None,
     max_outage: float,
+    max_cost: float | None,
     redo: bool,
     dry_run: bool,
     as_json: bool,
@@ -223,9 +244,12 @@ def batch(
             max_outage=max_outage,
         )
         if dry_run:
-            return trio.run(_dry_run, job, as_json)
+            return trio.run(_dry_run, job, _estimate(job, destination, fields), as_json)
         where = destination.daemon_socket() or standalone_config(destination, fields)
-        return _perform(job, where, as_json)
+        # Without a template, each row may name a model of its own.
+        if max_cost is not None and source.template and not PriceLookup(where).rates(common):
+            raise BadRequest(f"--max-cost needs the model's price; {HOW_TO_PRICE}")
+        return _perform(job, where, max_cost, as_json)
 
 
 def _source(
@@ -275,9 +299,9 @@ def _options_with_caps(fields: Fields) -> str:
     )
 
 
-def _perform(job: BatchJob, where: Path | Config, as_json: bool) -> int:
-    plan = job.plan
-    progress = BatchProgress(plan.total, len(plan.todo), plan.cut_short, plan.usage)
+def _perform(job: BatchJob, where: Path | Config, max_cost: float | None, as_json: bool) -> int:
+    plan, spending = job.plan, Spending(job.plan.cost, max_cost)
+    progress = BatchProgress(plan.total, len(plan.todo), plan.cut_short, plan.usage, spending)
     finished = False
     try:
         with progress:
@@ -301,7 +325,17 @@ def _export(export: Export, path: Path, as_json: bool) -> int:
     return exits.OK
 
 
-async def _dry_run(job: BatchJob, as_json: bool) -> int:
+def _estimate(job: BatchJob, destination: Destination, fields: Fields) -> Estimate:
+    """A file can be checked with no daemon or config, and then has no price."""
+    prices, plan = PriceLookup(None), job.plan
+    with contextlib.suppress(SupervisorError):
+        found = PriceLookup(destination.daemon_socket() or standalone_config(destination, fields))
+        found.rates(job.common)
+        prices = found
+    return Estimate(prices, plan.usage.output_tokens // plan.measured if plan.usage else None)
+
+
+async def _dry_run(job: BatchJob, estimate: Estimate, as_json: bool) -> int:
     total, todo = job.plan.total, len(job.plan.todo)
     previews: list[Fields] = []
     bad = 0
@@ -322,13 +356,17 @@ async def _dry_run(job: BatchJob, as_json: bool) -> int:
             if problem := row.problem or (fault and f"{row.place} has a bad schema: {fault}"):
                 bad += 1
                 note(problem)
-            elif len(previews) < _PREVIEWS:
+                continue
+            estimate.add(merged(job.common, row.fields))
+            if len(previews) < _PREVIEWS:
                 previews.append({"id": row.id, **row.fields})
     if as_json:
         figures = {"rows": total, "to_send": todo - bad, "skipped": total - todo, "bad": bad}
-        print_json(figures | {"first": previews})
+        print_json(figures | {"estimate": estimate.figures(), "first": previews})
     else:
         print_json(*previews)
         counts = f"{todo - bad:,} to send, {total - todo:,} done before, {bad:,} bad"
         print_text(f"{wording.count(total, 'row')}: {counts}\n")
+        if todo > bad:
+            note(estimate.summary(todo - bad))
     return exits.FAILED if bad else exits.OK

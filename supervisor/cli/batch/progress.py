@@ -8,6 +8,7 @@ from rich.text import Text
 
 from supervisor.chunks import Usage
 from supervisor.cli import exits, wording
+from supervisor.cli.batch.cost import Spending
 from supervisor.cli.tables import make_console
 from supervisor.cli.terminal import note, one_line
 from supervisor.result import Result
@@ -20,8 +21,14 @@ class BatchProgress:
     """The counts of one run. As a context manager, it shows a bar on a terminal."""
 
     def __init__(
-        self, total: int, todo: int, cut_short_before: int, usage_before: Usage | None
+        self,
+        total: int,
+        todo: int,
+        cut_short_before: int,
+        usage_before: Usage | None,
+        spending: Spending,
     ) -> None:
+        self.spending = spending
         self.total, self.skipped = total, total - todo
         self.completed = self.failed = self.cut_short = 0
         self.cut_short_before = cut_short_before
@@ -33,7 +40,7 @@ class BatchProgress:
         console = make_console(stderr=True)
         self._bar = Progress(
             TextColumn("{task.completed:,}/{task.total:,}", table_column=Column(no_wrap=True)),
-            BarColumn(bar_width=max(10, min(60, console.width - 78))),
+            BarColumn(bar_width=max(10, min(60, console.width - 86))),
             _Figures(self),
             console=console,
             transient=True,
@@ -73,7 +80,7 @@ class BatchProgress:
         self.is_paused = outage is not None
         self._note(f"paused until this clears: {outage}" if outage else "resumed")
 
-    def figures(self) -> dict[str, int | None]:
+    def figures(self) -> dict[str, float | None]:
         return {
             "rows": self.total,
             "completed": self.completed,
@@ -84,6 +91,7 @@ class BatchProgress:
             "left": self.total - self.skipped - self.completed - self.failed,
             "input_tokens": self.usage.input_tokens if self.usage else None,
             "output_tokens": self.usage.output_tokens if self.usage else None,
+            "cost": None if self.spending.lacks_some else self.spending.known,
         }
 
     def summary(self) -> str:
@@ -110,7 +118,12 @@ class BatchProgress:
         parts = (
             [("at least " if self._lacks_usage else "") + spent(self.usage)] if self.usage else []
         )
-        parts += [f"earlier answers took {spent(self._usage_before)}"] if self._usage_before else []
+        if (spending := self.spending).known is not None:
+            cost = wording.dollars(spending.known, is_estimate=spending.is_estimate)
+            parts.append(f"cost {'at least ' * spending.lacks_some}{cost}")
+        if self._usage_before:
+            cost = "" if spending.earlier is None else f", for {wording.dollars(spending.earlier)}"
+            parts.append(f"earlier answers took {spent(self._usage_before)}{cost}")
         return "".join(f"; {part}" for part in parts)
 
     def _note(self, message: str) -> None:
@@ -130,6 +143,8 @@ class _Figures(ProgressColumn):
         text = Text.assemble((f"{failed:,} failed", "red" if failed else "dim"), "  ")
         if usage := self._progress.usage:
             text.append(f"{wording.rounded(usage.input_tokens + usage.output_tokens)} tokens  ")
+        if cost := self._progress.spending.known:
+            text.append(f"{wording.dollars(cost)}  ")
         if self._progress.is_paused:
             return text.append("paused, probing", "yellow")
         if not task.speed:

@@ -107,8 +107,10 @@ class ResumePlan:
     changed: int = 0
     # Rows that count as done, though their answers were cut short or refused.
     cut_short: int = 0
-    # Of all the completed lines.
+    # Of all the completed lines, as far as they say. `measured` of them have a usage.
     usage: Usage | None = None
+    measured: int = 0
+    cost: float | None = None
     # Of earlier rows: of all, and of those that had no route of their own.
     _origins: set[_Origin] = attrs.Factory(set)
     _chosen: set[_Origin] = attrs.Factory(set)
@@ -134,6 +136,9 @@ class ResumePlan:
         # Failed lines bind nobody: mending the model's name is how one gets past them.
         for line in filter(_completed, results.lines()):
             key, plan.usage = str(line.id), Usage.sum([plan.usage, line.end.usage])
+            plan.measured += line.end.usage is not None
+            if line.end.cost is not None:
+                plan.cost = (plan.cost or 0.0) + line.end.cost
             unchanged = inputs.get(key) == digest(line.input)
             cut = key in todo and exits.is_cut(line.end.finish, line.refusal, line.tool_calls)
             # Nor do those that are to be redone, which may take another setting to succeed.

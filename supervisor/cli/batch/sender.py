@@ -39,6 +39,8 @@ class Sender:
     _max_outage: float
     # Told why the batch is paused, and then None when it no longer is.
     _announce: Callable[[str | None], None]
+    # Told of the end of every request.
+    _count: Callable[[End], None]
     # Whether the runner knows a request's `max_outage`.
     _can_wait: bool = True
     _probing: trio.Lock = attrs.Factory(trio.Lock)
@@ -48,7 +50,7 @@ class Sender:
         """The row's final result. Raises `Refused` if the whole batch must stop."""
         fields, route, strikes = merged(self._common, own), own_route(own), 0
         while True:
-            pauses, result = self._pauses, await outcome_of(self._runner, fields)
+            pauses, result = self._pauses, await self._ask(fields)
             end = result.end
             if not (_will_pass(end) or _needs_mending(end, is_own_route=bool(route))):
                 return result
@@ -60,15 +62,20 @@ class Sender:
             if strikes >= (most if _will_pass(end) else 1):
                 return result
 
+    async def _ask(self, fields: Fields) -> Result:
+        result = await outcome_of(self._runner, fields)
+        self._count(result.end)
+        return result
+
     async def _probe(self, probe: Fields) -> None:
         """Return once `probe` has got through."""
-        end = (await outcome_of(self._runner, probe)).end
+        end = (await self._ask(probe)).end
         if is_out := _will_pass(end):
             self._announce(end.detail)
             waits = {"max_outage": min(self._max_outage, _FOR_EVER)} if self._can_wait else {}
             with trio.move_on_after(self._max_outage):
                 while True:
-                    end = (await outcome_of(self._runner, probe | waits)).end
+                    end = (await self._ask(probe | waits)).end
                     if not _will_pass(end):
                         break
                     await trio.sleep(_PAUSE if end.attempts else _PAUSE_FOR_DAEMON)
