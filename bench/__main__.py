@@ -7,13 +7,13 @@ import platform
 import subprocess
 import sys
 
-from bench import against, chart, gateways, library, scheduling, service
+from bench import against, chart, gateways, library, scheduling, service, teams
 from bench.rig import LITELLM, ROOT, open_rig
 from bench.table import Table
 
 scenarios = {
     each.__name__: each
-    for part in (library, scheduling, service, gateways)
+    for part in (library, scheduling, service, gateways, teams)
     for each in part.SCENARIOS
 }
 parser = argparse.ArgumentParser(prog="python -m bench")

@@ -25,6 +25,14 @@ BIN = Path(sys.executable).parent
 ROOT = Path(__file__).resolve().parents[1]
 LITELLM = ROOT / ".cache/litellm/bin/litellm"
 
+# The token is then that of a key with every kind of limit, none of which is reached.
+TEAM = """[keys.bench]
+upstreams = ["m"]
+budget = { day = 1e6, month = 1e7 }
+requests_per_minute = 1_000_000
+concurrency = 10_000
+"""
+
 # LiteLLM otherwise fetches price lists and header tables, and reports its use.
 OFFLINE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -143,16 +151,21 @@ class Rig:
         return httpx.get(f"{self.url}/report", trust_env=False).json()["lag_ms"]
 
     @contextlib.contextmanager
-    def daemon(self, *, http=False, state_dir=None, traces=False, dialects=()):
+    def daemon(self, *, http=False, state_dir=None, traces=False, team=False, dialects=()):
         home, port = Path(tempfile.mkdtemp(dir=self.home)), free_port()
         (home / "config.toml").write_text(
             f'default = "m"\n[daemon]\nsocket = "sock"\nstate_dir = "{state_dir or "state"}"\n'
             f'[upstreams.m]\nurl = "{self.url}/v1"\nmodel = "m"\n'
+            + ("price = { input = 3, output = 15 }\n" if team else "")
             + "".join(
                 f'[upstreams.{name}]\ndialect = "{name}"\nurl = "{self.url}/v1"\nmodel = "m"\n'
                 for name in dialects
             )
-            + (f'[http]\nlisten = "127.0.0.1:{port}"\ntoken_env = "TOKEN"\n' if http else "")
+            + (
+                f'[http]\nlisten = "127.0.0.1:{port}"\n{TEAM if team else ""}token_env = "TOKEN"\n'
+                if http
+                else ""
+            )
         )
         argv, began = (
             (BIN / "streamsup", "serve", "--config", home / "config.toml"),
