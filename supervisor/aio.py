@@ -8,6 +8,7 @@ import functools
 import os
 import signal
 import threading
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from types import FrameType
@@ -33,6 +34,9 @@ __all__ = ["AsyncioClient", "AsyncioSupervisor", "connect", "open_supervisor"]
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
+
+# Seconds. A request takes dozens of Trio's ticks, and on a busy loop each turn is a long wait.
+_TURN = 0.02
 
 
 # Each of these makes a call for asyncio of one for Trio, with its signature and its docstring.
@@ -164,6 +168,9 @@ class _Guest(Portal):
         self._loop = asyncio.get_running_loop()
         self._stopped = asyncio.Event()
         self._is_stepping = False
+        self._turn_ends = 0.0
+        self._ticks: list[Callable[[], object]] = []
+        self._pollers: dict[int, Callable[[], None]] = {}
         self._keeper = self._close_with_the_loop()
         now(anext(self._keeper))
         # Trio would take over a default handler, and then keep Ctrl-C from the host.
@@ -174,8 +181,10 @@ class _Guest(Portal):
             signal.signal(signal.SIGINT, self._interrupt)
         trio.lowlevel.start_guest_run(
             self.main,
-            run_sync_soon_threadsafe=lambda tick: self._loop.call_soon_threadsafe(self._step, tick),
-            run_sync_soon_not_threadsafe=lambda tick: self._loop.call_soon(self._step, tick),
+            run_sync_soon_threadsafe=lambda tick: self._loop.call_soon_threadsafe(
+                self._take_turn, tick
+            ),
+            run_sync_soon_not_threadsafe=self._tick_soon,
             done_callback=self.note_stopped,
             host_uses_signal_set_wakeup_fd=True,
         )
@@ -280,10 +289,32 @@ class _Guest(Portal):
     @contextlib.contextmanager
     def _watch(self, fd: int, on_readable: Callable[[], None]) -> Iterator[None]:
         self._loop.add_reader(fd, self._step, on_readable)
+        self._pollers[fd] = on_readable
         try:
             yield
         finally:
+            del self._pollers[fd]
             self._loop.remove_reader(fd)
+
+    def _take_turn(self, tick: Callable[[], object]) -> None:
+        """Run Trio's scheduler until it has nothing to do, or for `_TURN`."""
+
+        def run() -> None:
+            # The loop may have been held up, and what came meanwhile must count before any clock.
+            for read in self._pollers.values():
+                read()
+            self._turn_ends = time.monotonic() + _TURN
+            tick()
+            while self._ticks:
+                self._ticks.pop()()
+
+        self._step(run)
+
+    def _tick_soon(self, tick: Callable[[], object]) -> None:
+        if time.monotonic() < self._turn_ends:
+            self._ticks.append(tick)
+        else:
+            self._loop.call_soon(self._take_turn, tick)
 
     def _step(self, function: Callable[[], object]) -> None:
         self._is_stepping = True

@@ -18,7 +18,7 @@ from tests.net.test_cancel_sweep import AtStep, no_collector  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_collector")
 
-# Each sweep goes on until the answer has come this often.
+# Each sweep goes on until the answer has come before the cancel this often.
 PAST_THE_ANSWER = 3
 
 
@@ -27,6 +27,12 @@ def server(elsewhere, tls):
     """Over TLS, which has the most steps."""
     url = elsewhere.serve(MockUpstream([say("a"), stall()]), tls[0])
     return url, config_for(url, ca_file=tls[1])
+
+
+@pytest.fixture(autouse=True)
+def shortest_turns(monkeypatch):
+    """So that the loop gets in between any two ticks, as it may on a slow machine."""
+    monkeypatch.setattr(supervisor.aio, "_TURN", 0)
 
 
 class Sweep:
@@ -49,7 +55,7 @@ class Sweep:
         return self.instrument
 
     def note_answer(self):
-        self.answers += 1
+        self.answers += len(self._pending)
         self._act()
 
     def _act(self):

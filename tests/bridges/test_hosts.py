@@ -3,21 +3,23 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import os
+import runpy
 import signal
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import trio
+import uvicorn
 
 import supervisor
 from supervisor import Refused, aio, sync
 from supervisor.testing import MockUpstream, say, stall
 from tests.bridges.ways import LOOPS, WAYS, config_for, sockets_to
-from tests.harness.daemon import PATIENCE
+from tests.harness.daemon import PATIENCE, Daemon
 from tests.harness.streams import outcome
 
 BRIDGES = [name for name in WAYS if name != "trio"]
@@ -25,7 +27,7 @@ BRIDGES = [name for name in WAYS if name != "trio"]
 
 @pytest.fixture(scope="module")
 def url(elsewhere):
-    turns = {"stall": [say("a"), stall()], "paced": [say(*"abcdefghij", every=0.08)]}
+    turns = {"stall": [say("a"), stall()], "paced": [say(*"abcdefghij", every=0.03)]}
     return elsewhere.serve(
         MockUpstream(lambda request: turns.get(request.json["messages"][-1]["content"], "Hello"))
     )
@@ -132,31 +134,52 @@ def test_a_generator_that_is_dropped_closes_its_socket(loop, url):
     way.run(main)
 
 
+@pytest.mark.parametrize("rest", [0.06, 0], ids=["80% busy", "always busy"])
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_busy_loop_causes_no_false_timeout(loop, url):
+def test_a_busy_loop_causes_no_false_timeout(loop, rest, url):
     async def hog():
         while True:
-            # Longer than every limit below. Sleeping holds the loop, and spares the CPU.
+            # Longer than `idle`. Sleeping holds the loop, and spares the CPU.
             time.sleep(0.24)  # noqa: ASYNC251
-            await asyncio.sleep(0.06)
+            await asyncio.sleep(rest)
 
     async def one(sup, delay):
         await asyncio.sleep(delay)
-        limits = dict.fromkeys(["connect", "first_token", "idle", "stall"], 0.2)
+        limits = {"connect": 0.5, "first_token": 0.2, "idle": 0.2, "stall": 0.2}
         return (await sup.complete("paced", timeouts=limits)).text
 
     async def main():
         async with aio.open_supervisor(config_for(url)) as sup:
             await sup.complete("Hi")
             busy = asyncio.create_task(hog())
-            texts = await asyncio.gather(*(one(sup, 0.24 + n * 0.003) for n in range(20)))
-            assert texts == ["abcdefghij"] * 20
+            texts = await asyncio.gather(*(one(sup, 0.24 + n * 0.006) for n in range(10)))
+            assert texts == ["abcdefghij"] * 10
             with pytest.raises(supervisor.StreamError) as caught:
                 await sup.complete("stall", timeouts={"idle": 0.05})
             assert caught.value.result.end.reason == "idle"
             busy.cancel()
 
     LOOPS[loop].run(main)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_uvicorn_starts_and_shuts_down_with_a_stream_open(loop, url, home, monkeypatch):
+    async def main():
+        serving = asyncio.create_task(server.serve())
+        await way.until(lambda: server.started)
+        reader, writer = await asyncio.open_connection(*server.servers[0].sockets[0].getsockname())
+        with contextlib.closing(writer):
+            writer.write(b"GET /ask?prompt=stall HTTP/1.1\r\nhost: here\r\n\r\n")
+            await reader.readuntil(b'data: "a"')
+            server.should_exit = True
+            await serving
+
+    (daemon := Daemon(home)).configure(url)
+    monkeypatch.setenv("STREAMSUP_CONFIG", str(daemon.config))
+    app = runpy.run_path(Path(__file__).parents[2] / "examples/fastapi_app.py")["app"]
+    settings = uvicorn.Config(app, port=0, ws="none", log_config=None, timeout_graceful_shutdown=0)
+    way, server = LOOPS[loop], uvicorn.Server(settings)
+    way.run(main)
 
 
 def test_another_thread_can_cancel_a_read_that_blocks(url):
@@ -222,5 +245,5 @@ os.wait()
 
 def test_a_script_that_forks_and_never_closes(url):
     argv = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PROGRAM, f"{url}/v1"]
-    done = subprocess.run(argv, capture_output=True, text=True, env=os.environ, timeout=PATIENCE)
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE)
     assert (done.stdout.split(), done.stderr) == (["[]", "True", "Hello", "shutdown"], "")

@@ -59,15 +59,14 @@ async def test_typed_answer(run, daemon, nursery):
     assert "complaints" in str(mock.requests[0].json["response_format"])
 
 
-@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-async def test_fastapi_app_under_uvicorn(loop, daemon, nursery):
+async def test_fastapi_app_under_uvicorn(daemon, nursery):
     mock = MockUpstream([say("One\n", "two")], ["Half", cut()], [say("Endless"), stall()])
     daemon.configure(await nursery.start(mock.serve))
     argv = [sys.executable, "-W", "error", "-m", "uvicorn", "fastapi_app:app", "--port", "0"]
     with (log := daemon.home / "uvicorn").open("w") as file:
         start = functools.partial(
             trio.run_process,
-            [*argv, "--loop", loop, "--ws", "none", "--no-access-log"],
+            [*argv, "--ws", "none", "--no-access-log"],
             cwd=EXAMPLES,
             env=os.environ | {"STREAMSUP_CONFIG": str(daemon.config)},
             stderr=file,
