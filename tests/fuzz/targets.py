@@ -14,6 +14,7 @@ from supervisor.core.plan import Plan
 from supervisor.request import parse_object
 from supervisor.wire.failures import Failure, http_failure
 from supervisor.wire.framing import NdjsonFramer, SseFramer
+from tests.fuzz import doors
 from tests.gateway.test_parser import SEEDS, check_requests
 from tests.harness.streams import BASES, upstream
 from tests.wire.reading import read, split
@@ -91,6 +92,17 @@ TARGETS = {
     "ndjson-framer": (functools.partial(framer, NdjsonFramer), dialect_seeds("ollama")),
     **{name: (functools.partial(dialect, name), dialect_seeds(name)) for name in BASES},
     "http-request": (check_requests, SEEDS),
+    **{
+        f"{door}-request": (functools.partial(doors.request, door), [json.dumps(seed).encode()])
+        for door, seed in doors.REQUESTS.items()
+    },
+    **{
+        f"{door}-relay": (
+            functools.partial(doors.reply, door),
+            dialect_seeds(format.request.dialect),
+        )
+        for door, format in doors.FORMATS.items()
+    },
     "error-body": (error_body, [b'{"error":{"code":"x","details":[{"retryDelay":"4s"}]}}']),
     "request": (request, [json.dumps(TOOL_LOOP).encode(), b'{"prompt":"Hi","model":"m"}']),
 }

@@ -9,9 +9,12 @@ import openai
 import trio
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.gateway.door import AUTH, HELLO
+
 DOORS = ("chat", "messages", "responses")
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 DIALECT_OF = {"chat": "openai", "messages": "anthropic", "responses": "openai-responses"}
+UPSTREAM_OF = DIALECT_OF | {"chat": "mock"}
 ERRORS = (openai.APIError, anthropic.APIError)
 
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -22,14 +25,19 @@ WEATHER = {
 }
 
 
-def body_for(door, history=({"role": "user", "content": "Hello"},), **fields):
+def body_for(door, history=HELLO, **fields):
     limit = {"max_tokens": 1000} if door == "messages" else {}
     return {"input" if door == "responses" else "messages": list(history), **limit, **fields}
 
 
+def post(door, name, headers=None, history=HELLO, **fields):
+    body = body_for(name, history, **fields)
+    return door.request("POST", PATHS[name], headers=AUTH | (headers or {}), json=body)
+
+
 def parsed(arguments):
     try:
-        return json.loads(arguments or "{}")
+        return json.loads(arguments or "{}") or {}
     except ValueError:
         return arguments
 
@@ -55,7 +63,7 @@ class Sdks:
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=token, max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key=token, max_retries=0)
 
-    def ask(self, door, model, history=({"role": "user", "content": "Hello"},), **fields):
+    def ask(self, door, model, history=HELLO, **fields):
         streamed = fields.pop("stream", True)
         return getattr(self, f"_{door}")(streamed, body_for(door, history, model=model, **fields))
 

@@ -1,6 +1,8 @@
 """What the door does while a stream or a client is silent, in virtual time."""
 
 import functools
+import json
+import math
 import re
 import socket
 
@@ -15,8 +17,9 @@ from supervisor.gateway.server import HttpServer
 from supervisor.journal.journal import open_journal
 from supervisor.service.callers import Caller, hash_of
 from supervisor.service.streams import StreamService
-from supervisor.testing import MockUpstream, http_error, ping, repeat, say, wait
+from supervisor.testing import MockUpstream, http_error, ping, repeat, replay, say, wait
 from tests.gateway.door import TOKEN, chat_bytes, events, head
+from tests.gateway.sdks import PATHS, body_for, open_sdks
 
 REQUEST = chat_bytes(stream=True)
 COMMENT = b": keep-alive\n\n"
@@ -29,9 +32,10 @@ async def converse(home):
         yield functools.partial(converse_with, journal)
 
 
-async def converse_with(journal, turn, *pieces, every=0):
+async def converse_with(journal, turn, *pieces, every=0, dialect="openai"):
     """What the door sends, and when: each status, the events of each read, and the close."""
-    config = supervisor.Config(upstreams={"mock": supervisor.Upstream(url="http://m", model="m")})
+    upstream = supervisor.Upstream(url="http://m", model="m", dialect=dialect)
+    config = supervisor.Config(upstreams={"mock": upstream})
     start, sent = trio.current_time(), []
 
     def note(content):
@@ -56,7 +60,7 @@ async def converse_with(journal, turn, *pieces, every=0):
             async for data in client:
                 if data.startswith(b"HTTP/"):
                     note(int(data.split()[1]))
-                if found := re.findall(rb"^(?:data)?: .*\n\n", data, re.MULTILINE):
+                if found := re.findall(rb"^(?:event: .*\n)?(?:data)?: .*\n\n", data, re.MULTILINE):
                     note(b"".join(found))
             note(CLOSED)
             nursery.cancel_scope.cancel()
@@ -69,6 +73,25 @@ async def test_a_comment_follows_every_15_s_of_silence(converse, autojump_clock)
     assert sent[0] == (15, 200)
     assert [when for when, content in sent if content == COMMENT] == [15, 30, 65]
     assert sent[-1][1].endswith(b"data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize("dialect", ["openai", "anthropic", "openai-responses"])
+@pytest.mark.parametrize(("door", "filler"), [("messages", "ping"), ("responses", "keepalive")])
+async def test_a_silent_minute_is_filled_with_the_format_s_own_event(
+    converse, autojump_clock, door, filler, dialect
+):
+    body = json.dumps(body_for(door, model="mock", stream=True)).encode()
+    request = head("POST", PATHS[door], content_length=len(body)) + body
+    turn = [wait(61), say("a", "b", every=61)]
+    _, *sent, _ = await converse(turn, request, dialect=dialect)
+    filled = [when for when, content in sent if events(content.decode())[-1]["type"] == filler]
+    assert filled == [15, 30, 45, 60, 76, 91, 106, 121]
+
+    # The vendor's SDK takes all that, and finds the answer in it.
+    whole = b"".join(content for _, content in sent)
+    async with MockUpstream([replay(whole)]).listen() as url, open_sdks(url, TOKEN) as ask:
+        autojump_clock.autojump_threshold = math.inf
+        assert (await ask(door, "mock")).text == "ab"
 
 
 async def test_a_failure_has_a_status_until_the_head_is_out(converse, autojump_clock):

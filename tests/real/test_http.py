@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.server
+import itertools
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ import trio
 from supervisor.testing import cut, repeat, say, stall, think
 from tests.gateway.conftest import door  # noqa: F401
 from tests.gateway.door import CHAT, TOKEN, events
+from tests.gateway.sdks import open_sdks
 from tests.harness.daemon import eventually
 
 # ruff: noqa: F811 (a test's argument names the imported fixture)
@@ -225,3 +227,26 @@ async def test_the_page_gets_the_end_after_a_crash(page, door):
     await door.daemon.start()
     await page.wait_for("status", "failed")
     assert await page.text("answer") == "Once upon"
+
+
+async def test_a_real_model_through_each_door_and_each_of_its_dialects(ollama, door):
+    paths = {"anthropic": "", "openai-responses": "/v1", "openai": "/v1", "ollama": ""}
+    tables = [
+        f'[upstreams.real-{dialect}]\ndialect = "{dialect}"\nurl = "{ollama.url}{path}"\n'
+        f'model = "{ollama.model}"\n'
+        for dialect, path in paths.items()
+    ]
+    await door.open(["Unused"], extra="".join(tables))
+    limits = {"messages": {"max_tokens": 12}, "responses": {"max_output_tokens": 12}}
+    async with open_sdks(door.url, TOKEN) as ask:
+        for (name, limit), dialect in itertools.product(limits.items(), paths):
+            fields = {"extra_body": {"temperature": 0}, **limit}
+            streamed = await ask(name, f"real-{dialect}", QUESTION, **fields)
+            whole = await ask(name, f"real-{dialect}", QUESTION, stream=False, **fields)
+            assert "Paris" in whole.text and whole.text == streamed.text, (name, dialect)
+            assert 0 < streamed.usage[1] <= 12 and whole.usage[0] > 5
+        history = [*QUESTION, *streamed.turn, {"role": "user", "content": "And of Italy?"}]
+        assert (await ask("responses", "real-openai-responses", history, **fields)).text
+        asked = {"model": "real-anthropic", "messages": QUESTION}
+        count = await door.request("POST", "/v1/messages/count_tokens", json=asked)
+        assert count.json()["input_tokens"] > 0

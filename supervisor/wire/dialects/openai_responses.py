@@ -403,10 +403,13 @@ def _assistant_items(
             if "id" in last and isinstance(last.get("content"), str):
                 part = {"type": "output_text", "text": last["content"], "annotations": []}
                 last.update(content=[part], status="completed")
-    # Reasoning that led nowhere, because the turn was cut, is rejected.
+    # Reasoning is rejected if it led nowhere, as when the turn was cut, or to a message whose id
+    # a door's client has not kept.
+    has_lost_id = bool(items) and items[-1].get("type") == "message" and "id" not in items[-1]
+    last_words = [items.pop()] if has_lost_id else []
     while items and items[-1].get("type") == "reasoning":
         items.pop()
-    return items
+    return items + last_words
 
 
 def _part(part: MessagePart) -> dict[str, Any]:

@@ -190,6 +190,7 @@ class _StrictUsage(msgspec.Struct, gc=False):
 class _StrictChunk(msgspec.Struct, gc=False):
     choices: tuple[_StrictChoice, ...]
     id: str = ""
+    created: int = 0
     model: str = ""
     usage: _StrictUsage | None = None
 
@@ -259,7 +260,7 @@ class ChatRelay(Relay):
                     events += writer.open() + extras
             if event.choices or writer.includes_usage:
                 events += self._passed(event, data)
-        if writer.includes_usage and self._held[-1][0].choices:
+        if writer.includes_usage and self._held[-1][0].usage is None:
             events.append(writer.usage_event())
         return [*events, *writer.marker]
 
@@ -297,6 +298,7 @@ class ChatRelay(Relay):
     def _passed(self, event: _StrictChunk, data: bytes) -> list[bytes]:
         writer, before = self.writer, []
         writer.upstream_id = event.id or writer.upstream_id
+        writer.created = event.created or writer.created
         if event.model != self._model:
             found = _MODEL.search(data)
             self._model, self._old_field = event.model, found[0] if found else self._new_field

@@ -1,5 +1,6 @@
 """Replies of OpenAI's Responses API."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -92,8 +93,11 @@ class ResponsesWriter(ReplyWriter):
             place |= {"name": item["name"]} if kind == "function_call" else {}
             events.append(self._event(f"response.{stem}.done", **place, **{name: text}))
             events += self._part_event(block, "done", text)
+        return [*events, self.done(block.index, item)]
+
+    def done(self, index: int, item: Json) -> bytes:
         self.output.append(item)
-        return [*events, self._event(_DONE, output_index=block.index, item=item)]
+        return self._event(_DONE, output_index=index, item=item)
 
     def closing(self, reason: str) -> list[bytes]:
         response = self.whole(reason)
@@ -235,8 +239,11 @@ class ResponsesRelay(TypedRelay):
     def __init__(self, writer: ReplyWriter, source: Source, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
         # To fill a silence, the writer may have opened the reply already, under an id of ours.
-        self._alias = self.writer.response_id if writer.has_opened else None
-        self._open: Json | None = None
+        self._was_opened = writer.has_opened
+        # SDKs refuse an id that changes, so the reply and each item keep their first.
+        self._true_id = ""
+        self._item_ids: dict[int, tuple[object, object]] = {}
+        self._open: dict[int, Json] = {}
         self._items: list[Json] = []
         self._response: Json = {}
 
@@ -251,21 +258,29 @@ class ResponsesRelay(TypedRelay):
         if is_seen and isinstance(number := event.get("sequence_number"), int):
             writer.sequence, self.last_delta = number, b""
         if isinstance(response := event.get("response"), dict):
-            if self._alias and kind in ("response.created", "response.in_progress"):
+            self._true_id = str(response.get("id"))
+            if self._was_opened and kind in ("response.created", "response.in_progress"):
                 return []
-            self._response = response | {"model": writer.model}
-            if not self.is_first and (output := objects(response.get("output"))):
-                self._response["output"] = [self._marked(item) for item in output]
-            writer.has_opened, writer.upstream_id = True, str(response.get("id"))
+            if not writer.has_opened:
+                writer.has_opened, writer.upstream_id = True, self._true_id
+            self._response = response | {"id": writer.response_id, "model": writer.model}
+            if output := objects(response.get("output")):
+                self._response["output"] = list(itertools.starmap(self._marked, enumerate(output)))
             changes = {} if self._response == response else {"response": self._response}
         elif isinstance(item := event.get("item"), dict):
-            if (marked := self._marked(item)) is not item:
+            index = event.get("output_index")
+            if kind == _ADDED and isinstance(index, int):
+                self._item_ids[index] = item.get("type"), item.get("id")
+            if (marked := self._marked(index if isinstance(index, int) else -1, item)) is not item:
                 changes = {"item": marked}
             self._items += [marked] if kind == _DONE else []
-            if is_seen and isinstance(index := event.get("output_index"), int):
-                self._open, self.said = marked if kind == _ADDED else None, []
-                writer.output += [marked] if kind == _DONE else []
-                writer.next_index = index + 1
+            if is_seen and isinstance(index, int):
+                if kind == _ADDED:
+                    self._open[index], self.said = marked, []
+                elif kind == _DONE:
+                    self._open.pop(index, None)
+                    writer.output.append(marked)
+                writer.next_index = max(writer.next_index, index + 1)
         return [event | changes if changes else event]
 
     def ending(self, result: Result) -> list[bytes]:
@@ -279,12 +294,16 @@ class ResponsesRelay(TypedRelay):
         if isinstance(number := (parse_event(self.last_delta) or {}).get("sequence_number"), int):
             writer.sequence = number
         kinds: Any = {"message": "text", "reasoning": "reasoning"}
-        if self._open and (kind := kinds.get(str(self._open.get("type")))):
-            said = [c.text if type(c) is Reasoning else c for c in self.said]
-            pieces: list[object] = [piece for piece in said if isinstance(piece, str)]
-            id = str(self._open.get("id"))
-            writer.block = ReplyBlock(kind, writer.next_index - 1, pieces, id)
-        return []
+        events = []
+        for index, item in self._open.items():
+            if index == writer.next_index - 1 and (kind := kinds.get(str(item.get("type")))):
+                said = [c.text if type(c) is Reasoning else c for c in self.said]
+                pieces: list[object] = [piece for piece in said if isinstance(piece, str)]
+                writer.block = ReplyBlock(kind, index, pieces, str(item.get("id")))
+            elif "call_id" not in item:
+                # A client's call must never be seen to end.
+                events.append(writer.done(index, item | {"status": "incomplete"}))
+        return events
 
     def fold(self) -> None:
         events, self.source.events, self.source.size = self.source.events, [], 0
@@ -301,9 +320,8 @@ class ResponsesRelay(TypedRelay):
     def issued(self) -> Iterator[tuple[str, bytes]]:
         yield from super().issued()
         # So that `previous_response_id` finds its upstream, and its name there.
-        id = self.writer.response_id
-        for known_as in {id, self._alias or id}:
-            yield key_of("response", known_as), encode([self.source.upstream, id])
+        known_as = key_of("response", self.writer.response_id)
+        yield known_as, encode([self.source.upstream, self._true_id])
 
     @property
     def _has_ended(self) -> bool:
@@ -312,7 +330,10 @@ class ResponsesRelay(TypedRelay):
     def _note_items(self) -> None:
         self.writer.output = objects(self._response.get("output")) or self._items
 
-    def _marked(self, item: Json) -> Json:
+    def _marked(self, index: int, item: Json) -> Json:
+        kind, id = self._item_ids.get(index, (None, None))
+        if kind == item.get("type") and id not in (None, item.get("id")):
+            item = item | {"id": id}
         if item.get("type") not in ("reasoning", "compaction"):
             return item
         token = str(item.get("encrypted_content") or "")

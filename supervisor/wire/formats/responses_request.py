@@ -1,5 +1,6 @@
 """Requests of OpenAI's Responses API."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from supervisor.request import parse_json
 from supervisor.structure import Invalid, expect, within
 from supervisor.wire.dialect import present
 from supervisor.wire.formats.history import History, Part, function, text_part
-from supervisor.wire.formats.state import OURS, items_of, key_of, mark_strangers, opened
+from supervisor.wire.formats.state import OURS, State, items_of, key_of, mark_strangers, opened
 from supervisor.wire.native import Fields, NativeRequest, Recall, Translation, encoded, field, skim
 from supervisor.wire.payload import objects, to_json
 
@@ -100,29 +101,48 @@ class ResponsesRequest(NativeRequest):
         if not isinstance(given := field(self.body, "input", object), list):
             return None
         items: list[Part] = []
-        # An item's id names what one upstream made. Reasoning tells which, until the user speaks.
-        is_own = upstream == self.upstream
-        for item in objects(given):
+        for is_reply, run in itertools.groupby(objects(given), _is_of_reply):
+            items += self._own_reply(list(run), upstream) if is_reply else run
+        return items
+
+    def _own_reply(self, reply: list[Part], upstream: str) -> list[Part]:
+        """One earlier reply, for `upstream`. An id names what one upstream made, and reasoning is
+        accepted only along with the id of the item that followed it."""
+        first, sealed = str(self.upstream), list[State]()
+        states = [opened(item.get("encrypted_content"), first) for item in reply]
+        discard = 0
+        for place, state in enumerate(states):
+            if isinstance(state, list):
+                sealed += state
+                discard = place if None in state else discard
+        # The reasoning before that was of a failed attempt.
+        states[:discard] = [[] for _ in range(discard)]
+        restored = items_of(sealed, upstream)
+        kept: list[Part] = []
+        due = [i for i in restored if i.get("type") == "reasoning" and i.get("encrypted_content")]
+        ids: dict[str, list[object]] = {}
+        for item in reversed(restored):
+            ids.setdefault(str(item.get("type")), []).append(item.get("id"))
+        is_own = upstream == first
+        for item, state in zip(reply, states, strict=True):
             kind = item.get("type")
             if kind in ("reasoning", "compaction"):
-                state = opened(item.get("encrypted_content"), str(self.upstream))
-                is_own = isinstance(state, tuple) and state[0] == upstream
-                if isinstance(state, list):
-                    own = [i for i in items_of(state, upstream) if i.get("encrypted_content")]
-                    items += [_without(i, "id") for i in own if i.get("type") == "reasoning"]
-                elif is_own:
-                    items.append(item | {"encrypted_content": state[1] or None})
+                if is_own := isinstance(state, tuple) and state[0] == upstream:
+                    kept.append(item | {"encrypted_content": state[1] or None})
                 elif kind == "compaction":
                     raise Invalid("holds a summary that only another upstream can read", "input")
-            elif kind == "item_reference" and (upstream != self.upstream or OURS in str(item)):
-                _lose(item)
             elif is_own and OURS not in str(item.get("id")):
-                items.append(item)
+                kept.append(item)
+            elif kind == "item_reference":
+                _lose(item)
+            elif OURS in str(item.get("id", OURS)) and (known := ids.get(str(kind))):
+                kept += [*due, item | {"id": known.pop()}]
+                due = []
             elif not _is_hosted(item):
-                items.append(_unsigned(item))
-            if item.get("role") == "user":
-                is_own = upstream == self.upstream
-        return items
+                while kept and kept[-1].get("type") == "reasoning" and "id" in kept[-1]:
+                    kept.pop()
+                kept.append(_unsigned(item))
+        return kept
 
     def client_tools(self) -> dict[str, ClientTool]:
         """The tool that each name in a reply stands for."""
@@ -196,7 +216,7 @@ class ResponsesRequest(NativeRequest):
                 if isinstance(state, list):
                     history.keep(state)
                 elif history.dialect == self.dialect:
-                    history.place(state[0], _without(item, "id") | {"encrypted_content": state[1]})
+                    history.place(state[0], item | {"encrypted_content": state[1]})
             case {"type": "item_reference"}:
                 _lose(item)
             case dict() if _is_hosted(item):
@@ -231,6 +251,12 @@ def _lose(reference: Mapping[str, Any]) -> None:
     """Do without an item that is no longer remembered. Only reasoning can be done without."""
     if not str(reference.get("id")).startswith("rs_"):
         raise Invalid("an item_reference is to an unknown item; send the item itself", "input")
+
+
+def _is_of_reply(item: Part) -> bool:
+    if "role" in item:
+        return bool(item["role"] == "assistant")
+    return not str(item.get("type")).endswith(("_output", "_response"))
 
 
 def _is_hosted(item: Part) -> bool:
