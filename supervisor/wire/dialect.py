@@ -227,9 +227,12 @@ class Decoder:
         self._dialect.event(name, data)
         if source is None or source.events is None:
             return
-        source.events.append((name, data, batch[before:]))
-        source.size += len(data) + _EVENT_OVERHEAD
-        self._barren = self._barren + len(data) + _EVENT_OVERHEAD if len(batch) == before else 0
+        source.events.append((name, data, made := batch[before:]))
+        source.size += (size := len(data) + _EVENT_OVERHEAD)
+        if made:
+            self._barren = 0
+            return
+        self._barren += size
         if self._barren > _MOST_BARREN:
             raise too_many("the reply", _MOST_BARREN, "bytes in a row that say nothing")
 

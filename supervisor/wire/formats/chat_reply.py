@@ -196,6 +196,7 @@ class _StrictChunk(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_StrictChunk).decode
+_MOST_UNLIKE = 8
 
 
 class ChatRelay(Relay):
@@ -212,6 +213,9 @@ class ChatRelay(Relay):
         # The upstream's name for its model, that field as it spells it, and as we do.
         self._model: str | None = None
         self._old_field, self._new_field = b"", b'"model":' + encode(writer.model)
+        # What stood around the text of an event that had nothing else: as it came, and as it went.
+        self._around = b"", b"", b"", b""
+        self._unlike = 0
 
     @property
     def is_holding(self) -> bool:
@@ -219,7 +223,14 @@ class ChatRelay(Relay):
 
     def sort(self, events: list[Tapped]) -> list[bytes]:
         ready: list[bytes] = []
+        before, after, new_before, new_after = self._around
         for _, data, made in events:
+            # Most servers change only the text from one event to the next, so its verdict stands.
+            if before and len(made) == 1 and type(made[0]) is str and not self._held:
+                if data == before + (text := encode(made[0])) + after:
+                    ready += new_before, text, new_after
+                    self._unlike = 0
+                    continue
             try:
                 event = _decode(data)
             except UNDECODED:
@@ -237,6 +248,8 @@ class ChatRelay(Relay):
                 ):
                     # Nearly every event is this: one piece of text.
                     ready += b"data: ", data.replace(self._old_field, self._new_field, 1), b"\n\n"
+                    if self._unlike < _MOST_UNLIKE:
+                        before, after, new_before, new_after = self._learn(data, ready[-2], made[0])
                 else:
                     ready += self._sort_one(event, data, made)
             else:
@@ -267,6 +280,16 @@ class ChatRelay(Relay):
     def hand_over(self) -> list[bytes]:
         prose, self._held_prose, self._held = self._held_prose, [], []
         return self._reworded(prose)
+
+    def _learn(self, data: bytes, passed: bytes, text: Packed) -> tuple[bytes, bytes, bytes, bytes]:
+        """Note what is around `text`, unless that never stays the same, as with OpenAI's padding."""
+        self._unlike += 1
+        self._around, key = (b"", b"", b"", b""), b'"content":'
+        if self._unlike < _MOST_UNLIKE and data.count(b'"content"') == 1:
+            old, new = (event.split(key + encode(text)) for event in (data, passed))
+            if len(old) == len(new) == 2:
+                self._around = old[0] + key, old[1], b"data: " + new[0] + key, new[1] + b"\n\n"
+        return self._around
 
     def _sort_one(self, event: _StrictChunk, data: bytes, made: list[Packed]) -> list[bytes]:
         prose = [chunk for chunk in made if isinstance(chunk, _PROSE)]
