@@ -7,7 +7,7 @@ SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 
 
 def conversation(load, turn):
-    earlier = (item for number in range(load.turns) for item in turn(f"call_{number}"))
+    earlier = (item for number in range(load.turns) for item in turn(f"call_{number:024}"))
     return [{"role": "user", "content": load.prompt}, *earlier]
 
 

@@ -1,5 +1,6 @@
 """The HTTP door and its metrics, put together. Import this only for a config that has `[http]`."""
 
+import functools
 import math
 import socket
 from collections.abc import Iterator
@@ -87,6 +88,8 @@ class Metrics(Collector):
             "think": histogram("think_seconds", "Time spent thinking."),
             "total": histogram("duration_seconds", "From the queue to the end."),
         }
+        # `labels` checks, converts and locks each time, and a stream has a dozen of them.
+        self._child = functools.cache(lambda metric, *labels: metric.labels(*labels))
         registry.register(self)
         service.supervisor.subscribe(self._count)
 
@@ -129,26 +132,26 @@ class Metrics(Collector):
             metric.labels(upstream)
 
     def _count(self, event: Ended) -> None:
-        end = event.end
-        self._streams.labels(end.upstream, end.status, end.reason or end.finish).inc()
+        end, child = event.end, self._child
+        child(self._streams, end.upstream, end.status, end.reason or end.finish).inc()
         for name, histogram in self._timings.items():
-            histogram.labels(end.upstream).observe(getattr(end.timings, name))
+            child(histogram, end.upstream).observe(getattr(end.timings, name))
         if end.cost is None:
-            self._unpriced.labels(end.upstream).inc()
+            child(self._unpriced, end.upstream).inc()
         last_start = max((attempt.started for attempt in end.timeline), default=0)
         for attempt in end.timeline:
             # A twin that failed while the other carried on was not followed by anything.
             was_followed = attempt.started + attempt.duration < last_start
             if attempt.reason == "hedged":
-                self._hedges.labels(attempt.upstream).inc()
+                child(self._hedges, attempt.upstream).inc()
             elif was_followed:
-                self._retries.labels(attempt.upstream, attempt.reason).inc()
+                child(self._retries, attempt.upstream, attempt.reason).inc()
             if attempt.cost is not None:
-                self._cost.labels(attempt.upstream, event.stream.owner).inc(attempt.cost)
+                child(self._cost, attempt.upstream, event.stream.owner).inc(attempt.cost)
             if attempt.first_token is not None:
-                self._first_token.labels(attempt.upstream).observe(attempt.first_token)
+                child(self._first_token, attempt.upstream).observe(attempt.first_token)
             for name, count in attrs.asdict(attempt.usage).items() if attempt.usage else ():
-                self._tokens.labels(attempt.upstream, name.removesuffix("_tokens")).inc(count)
+                child(self._tokens, attempt.upstream, name.removesuffix("_tokens")).inc(count)
 
 
 def _scheduling(upstreams: dict[str, UpstreamStatus]) -> list[Metric]:

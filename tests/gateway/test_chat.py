@@ -9,7 +9,7 @@ import pydantic
 import pytest
 import trio
 
-from supervisor.testing import call_tool, cut, finish, http_error, refuse, say, think, usage
+from supervisor.testing import call_tool, cut, finish, http_error, raw, refuse, say, think, usage
 from tests.core.test_hints import DROPPED, HINT_PARAMS, HINTED, left_out
 from tests.gateway.door import CHAT, HELLO, TOKEN, events
 
@@ -208,3 +208,22 @@ async def test_a_fallback_gets_the_doors_params(door):
     reply = await door.chat({"x-streamsup-fallback": "openai-responses,anthropic"}, **fields)
     sent = door.mock.requests[-1].json
     assert (reply.status_code, sent["max_tokens"], sent["stop_sequences"]) == (200, 9, ["END"])
+
+
+async def test_events_that_differ_in_more_than_their_text_are_each_looked_at(door):
+    def event(text, more="", model="theirs", finish="null"):
+        choice = f'{{"index":0,"delta":{{"content":{text}{more}}},"finish_reason":{finish}}}'
+        return f'data: {{"id":"a","model":"{model}","choices":[{choice}]}}\n\n'
+
+    texts = ['"a"', '"b"', '"\\"%s\\n"', '"é"', '"\\u00e9"', '"theirs"']
+    sent = [event('""', ',"role":"assistant"'), *map(event, texts)]
+    sent += [event('"c"', ',"role":"assistant"'), event('"d"', model="other"), event('"e"')]
+    sent += [event(f'"{n}"', f',"padding":"{n}"') for n in range(12)]
+    sent += [event('"f"'), event('"g"', finish='"stop"'), "data: [DONE]\n\n"]
+    await door.open([raw("".join(sent).encode())])
+    *got, _ = events((await door.chat(stream=True)).text)
+    deltas = [each["choices"][0]["delta"] for each in got]
+    assert "".join(d["content"] for d in deltas) == 'ab"%s\néétheirscde01234567891011fg'
+    assert [d["padding"] for d in deltas if "padding" in d] == list(map(str, range(12)))
+    assert [d["role"] for d in deltas if d.get("role")] == ["assistant"]
+    assert {each["model"] for each in got} == {"mock"}

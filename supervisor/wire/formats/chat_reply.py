@@ -226,11 +226,11 @@ class ChatRelay(Relay):
         before, after, new_before, new_after = self._around
         for _, data, made in events:
             # Most servers change only the text from one event to the next, so its verdict stands.
-            if before and len(made) == 1 and type(made[0]) is str and not self._held:
-                if data == before + (text := encode(made[0])) + after:
-                    ready += new_before, text, new_after
-                    self._unlike = 0
-                    continue
+            is_text = before and len(made) == 1 and type(made[0]) is str and not self._held
+            if is_text and data == before + (text := encode(made[0])) + after:
+                ready += new_before, text, new_after
+                self._unlike = 0
+                continue
             try:
                 event = _decode(data)
             except UNDECODED:
@@ -282,7 +282,7 @@ class ChatRelay(Relay):
         return self._reworded(prose)
 
     def _learn(self, data: bytes, passed: bytes, text: Packed) -> tuple[bytes, bytes, bytes, bytes]:
-        """Note what is around `text`, unless that never stays the same, as with OpenAI's padding."""
+        """Note what is around `text`, unless that keeps changing, as OpenAI's padding does."""
         self._unlike += 1
         self._around, key = (b"", b"", b"", b""), b'"content":'
         if self._unlike < _MOST_UNLIKE and data.count(b'"content"') == 1:
