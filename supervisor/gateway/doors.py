@@ -24,7 +24,7 @@ from supervisor.wire.native import NativeRequest, field, split_fields
 from supervisor.wire.tap import Tap
 
 # Resident bytes of a connection that waits for a stream.
-_OVERHEAD = 32 * 1024
+_OVERHEAD = 12 * 1024
 
 
 class DoorFormat(NamedTuple):
