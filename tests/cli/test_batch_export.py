@@ -123,10 +123,8 @@ async def test_it_replaces_only_an_export_that_nobody_has_saved_since(echoed, ex
         assert export(command, name)[0] == 0
     assert (home / "out.csv").read_text().endswith('"Hi";"1";"Hi";"completed";""\n')
 
-    (home / "out.csv").write_text("\ufeffprompt;n;answer;status;detail;mine\n")
-    book = openpyxl.load_workbook(home / "out.xlsx")
-    book.properties.lastModifiedBy = "a spreadsheet's user"
-    book.save(home / "out.xlsx")
+    (home / "out.csv").write_text((home / "out.csv").read_text().replace("Hi", "Ho"))
+    openpyxl.load_workbook(home / "out.xlsx").save(home / "out.xlsx")
     (home / "link.csv").symlink_to("in.csv")
     (home / "results.csv").hardlink_to(home / "out.jsonl")
     before = {path: path.read_bytes() for path in home.glob("*.*")}

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,8 +30,8 @@ _MOST_COLUMNS = 16_384
 # What a spreadsheet would calculate, also in full-width signs. A signed number is only that.
 _FORMULA = re.compile(r"(?![-+][0-9.,]+%?\Z)[\s\0]*[-+=@\uff0b\uff0d\uff1d\uff20]")
 
-# How we begin a .csv. No spreadsheet program saves one with both the mark and the quotes.
-_OUR_CSV = re.compile(rb'\xef\xbb\xbf(?=")[^\n]*"answer(_\d+)?"[,;]"status(_\d+)?"[,;]"detail')
+# An export's modification time ends in these nanoseconds, until anything else writes to it.
+_UNTOUCHED_NS = 123_456_000
 
 
 class _Outcome(NamedTuple):
@@ -102,21 +103,12 @@ def check_target(path: Path, *inputs: Path) -> None:
         raise BadRequest(f"{path} is not a regular file; choose another --export")
     if any(os.path.exists(path) and os.path.exists(p) and path.samefile(p) for p in inputs):
         raise BadRequest(f"{path} is the input or the results; choose another --export")
-    if os.path.exists(path) and path.stat().st_size and not _is_untouched_export(path):
+    old = path.stat() if os.path.exists(path) else None
+    if old and old.st_size and old.st_mtime_ns % 10**9 != _UNTOUCHED_NS:
         raise BadRequest(
             f"{path} is not an export, or has been edited since; delete it, or choose another"
             " --export"
         )
-
-
-def _is_untouched_export(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        if path.suffix.lower() == ".csv":
-            return bool(_OUR_CSV.match(file.readline(2**20)))
-        from supervisor.cli.batch.workbook import is_last_saved_by_us
-
-        return is_last_saved_by_us(file)
-    return False
 
 
 def _outcome(row: Row, line: ResultLine | None) -> _Outcome:
@@ -207,6 +199,8 @@ def _replacing(path: Path, mode_of: Path) -> Iterator[IO[bytes]]:
                     copy.flush()
                     os.fsync(fd)
                 shutil.copymode(target if target.exists() else mode_of, named)
+                now = int(time.time()) * 10**9 + _UNTOUCHED_NS
+                os.utime(named, ns=(now, now))
                 os.replace(named, target)
             finally:
                 Path(named).unlink(missing_ok=True)

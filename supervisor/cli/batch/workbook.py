@@ -10,7 +10,6 @@ import re
 import tempfile
 import warnings
 import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, BinaryIO, TextIO
@@ -25,11 +24,11 @@ try:
     import xlfmt  # type: ignore[import-untyped]
     from openpyxl.cell import WriteOnlyCell
     from openpyxl.reader.excel import ExcelReader
-    from openpyxl.styles import Font
+    from openpyxl.styles import Alignment, Font
     from openpyxl.styles.numbers import is_date_format, is_timedelta_format
     from openpyxl.utils import get_column_letter, range_boundaries
     from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, to_excel
-    from openpyxl.xml.constants import ARC_CORE, SHARED_STRINGS, SHEET_MAIN_NS
+    from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 except ImportError:
     raise BadRequest(".xlsx needs an extra: pip install 'stream-supervisor[sheets]'") from None
 
@@ -57,7 +56,9 @@ _BUILT_IN = {
 _FORMAT_PART = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*]|\.0|.')
 _DAYS_FROM_1900_TO_1904, _SECONDS_A_DAY = 1462, 86_400
 
-_AUTHOR = "streamsup"
+# `General` would show a long id as 1.23E+11, and in LibreOffice true as 1.
+_PLAIN: dict[type, str] = {int: "0", bool: '"TRUE";"TRUE";"FALSE"'}
+_WRAPPED = Alignment(wrap_text=True)
 _OVERFLOW = "Long cells"
 
 _ROW, _FORMULA, _VALUE, _MERGE, _STRING, _RUN, _TEXT = (
@@ -266,17 +267,10 @@ def _for_xlfmt(format: str) -> tuple[str, int]:
     return "".join(r"\." if part == "." else part for part in parts), step
 
 
-def is_last_saved_by_us(file: BinaryIO) -> bool:
-    with contextlib.suppress(zipfile.BadZipFile, zlib.error, KeyError):
-        with zipfile.ZipFile(file) as archive, archive.open(ARC_CORE) as properties:
-            return f">{_AUTHOR}</cp:lastModifiedBy>".encode() in properties.read(2**16)
-    return False
-
-
 def write_workbook(file: IO[bytes], rows: Iterator[Sequence[Cell]]) -> None:
     """The first row is the header. Text too long for its cell goes on in a second sheet."""
     book = openpyxl.Workbook(write_only=True)
-    book.properties.creator = book.properties.lastModifiedBy = _AUTHOR
+    book.properties.creator = "streamsup"
     sheet = book.create_sheet("Results")
     head = list(itertools.islice(rows, 100))
     for number, column in enumerate(zip(*head, strict=True), 1):
@@ -299,7 +293,7 @@ def write_workbook(file: IO[bytes], rows: Iterator[Sequence[Cell]]) -> None:
             text += f" [goes on in the sheet {_OVERFLOW}, at {place}]"
         cell = _text_cell(sheet, text) if text else None
         if cell and line == 1:
-            cell.font = Font(bold=True)
+            cell.font = Font("Calibri", 11, bold=True)
         return cell
 
     try:
@@ -315,15 +309,16 @@ def write_workbook(file: IO[bytes], rows: Iterator[Sequence[Cell]]) -> None:
 
 def _number_cell(sheet: Any, number: Number) -> Any:
     cell = WriteOnlyCell(sheet, number.value)
-    # `General` would show a long id as 1.23E+11.
-    is_whole = type(number.value) is int and number.format == "General"
-    cell.number_format = "0" if is_whole else number.format
+    is_plain = number.format == "General"
+    cell.number_format = _PLAIN.get(type(number.value), "General") if is_plain else number.format
     return cell
 
 
 def _text_cell(sheet: Any, text: str) -> Any:
     cell = WriteOnlyCell(sheet, text)
     cell.data_type = "s"
+    if "\n" in text:
+        cell.alignment = _WRAPPED
     if text.startswith(("=", "+", "-", "@")):
         # This keeps it text even after somebody has edited the cell.
         cell.quotePrefix = True
