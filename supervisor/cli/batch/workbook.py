@@ -58,7 +58,8 @@ _DAYS_FROM_1900_TO_1904, _SECONDS_A_DAY = 1462, 86_400
 
 # `General` would show a long id as 1.23E+11, and in LibreOffice true as 1.
 _PLAIN: dict[type, str] = {int: "0", bool: '"TRUE";"TRUE";"FALSE"'}
-_WRAPPED = Alignment(wrap_text=True)
+_WRAPPED = Alignment(wrap_text=True, vertical="top")
+_LINE_HEIGHT, _MOST_LINES_SHOWN = 15, 5
 _OVERFLOW = "Long cells"
 
 _ROW, _FORMULA, _VALUE, _MERGE, _STRING, _RUN, _TEXT = (
@@ -300,7 +301,13 @@ def write_workbook(file: IO[bytes], rows: Iterator[Sequence[Cell]]) -> None:
         for line, row in enumerate(itertools.chain(head, rows), 1):
             if line > _MOST_ROWS:
                 raise BadRequest(f"a sheet holds {_MOST_ROWS - 1:,} rows; export to .csv")
+            # LibreOffice does not fit a row to its text, and would draw one over another.
+            if breaks := max(cell.count("\n") if isinstance(cell, str) else 0 for cell in row):
+                sheet.row_dimensions[line].height = _LINE_HEIGHT * min(
+                    breaks + 1, _MOST_LINES_SHOWN
+                )
             sheet.append([cell_for(value, line, column) for column, value in enumerate(row, 1)])
+            sheet.row_dimensions.pop(line, None)
     finally:
         for each in book:
             each.close()
