@@ -220,6 +220,11 @@ class Pace:
         self._starts.append(now)
         self._next_start = now + 1 / self.rate
 
+    def forget_start(self, started: float) -> None:
+        """Nothing was sent after all, so the next may go in its place."""
+        if self._starts[-1] == started:
+            self._next_start = started
+
     def note_answer(self, now: float) -> None:
         self.last_answer = now
         if now >= self.held_until:

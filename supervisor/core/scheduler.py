@@ -125,10 +125,10 @@ class UpstreamLimiter:
             while self.starts[0] <= now - 60:
                 self.starts.popleft()
 
-    def forget_start(self) -> None:
+    def forget_start(self, started: float) -> None:
         self.hedges -= 1 / _REQUESTS_PER_HEDGE
-        if self.starts:
-            self.starts.pop()
+        with contextlib.suppress(ValueError):
+            self.starts.remove(started)
 
     def health(self, url: str, scope: Hashable) -> Replica:
         own, shared = self.own_health.get(scope), self.replicas[url]
@@ -238,7 +238,8 @@ class Scheduler:
             seat.replica.active -= 1
             seat.health.probes -= seat.is_probe
             if unused:
-                self.limiters[seat.upstream].forget_start()
+                self.limiters[seat.upstream].forget_start(seat.since)
+                seat.pace.forget_start(seat.since)
         if place.has_slot and not keep_slot:
             place.has_slot = False
             self._memory.running -= 1

@@ -50,17 +50,35 @@ def _promised_until(play, story, visit):
         first = next(v for v in story.visits if (v.upstream, v.trouble) == (visit.upstream, "429"))
         return first.start + max_outage(story) - (visit.retry_after or LONGEST_BACKOFF)
     here = [v for v in play.servers.visits if v.url == visit.url and v.start <= story.ended]
-    needed = 2 if visit.trouble == "503" else max(2, retry.cooldown_after)
-    if visit.trouble not in UNREACHABLE and len(_witnesses(play, story, visit, here)) < needed:
-        return -math.inf
+    if visit.trouble not in UNREACHABLE:
+        witnesses = [v for v in _failed_along(play, story, visit, here) if not _is_suspect(play, v)]
+        unavailable = {v.stream for v in witnesses if v.trouble == "503"}
+        if len(unavailable) < 2 and len({v.stream for v in witnesses}) < max(
+            2, retry.cooldown_after
+        ):
+            return -math.inf
     # The outage cannot be older than the last request to have been served whole.
     served = [v.start for v in here if v.end < visit.end and reason_for(play, v) is None]
     since = max(served, default=-math.inf)
     return min(v.end for v in here if v.end >= since) + max_outage(story)
 
 
-def _witnesses(play, story, visit, here):
-    """The streams that failed along with `visit`, with no sign of life from the server between."""
+def _is_suspect(play, visit):
+    """Whether its stream had twice failed at that upstream, which then answered others."""
+    earlier = [
+        own
+        for own in play.stories[visit.stream].visits
+        if own.upstream == visit.upstream and own.trouble and own.closed < visit.closed
+    ]
+    answers = [(v.url, v.answered) for v in play.servers.visits] if len(earlier) > 1 else []
+    return 2 <= sum(
+        any(url == own.url and own.start <= time <= visit.end for url, time in answers)
+        for own in earlier
+    )
+
+
+def _failed_along(play, story, visit, here):
+    """The requests that failed along with `visit`, with no sign of life from the server between."""
     answers = [v.answered for v in here if v.answered <= v.end]
     events = [(v.answered, "answered", v) for v in here if v.answered <= v.end]
     events += [(v.end, "ended", v) for v in here]
@@ -80,7 +98,7 @@ def _witnesses(play, story, visit, here):
         if is_alive and visit in run:
             break
         run = [] if is_alive else run
-    return {failure.stream for failure in run} if visit in run else set()
+    return run if visit in run else []
 
 
 def _is_witness(play, visit, answers):
