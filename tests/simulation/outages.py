@@ -71,9 +71,12 @@ def _is_suspect(play, visit):
         if own.upstream == visit.upstream and own.trouble and own.closed < visit.closed
     ]
     answers = [(v.url, v.answered) for v in play.servers.visits] if len(earlier) > 1 else []
-    return 2 <= sum(
-        any(url == own.url and own.start <= time <= visit.end for url, time in answers)
-        for own in earlier
+    return (
+        sum(
+            any(url == own.url and own.start <= time <= visit.end for url, time in answers)
+            for own in earlier
+        )
+        >= 2
     )
 
 
