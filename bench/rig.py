@@ -28,7 +28,7 @@ LITELLM = ROOT / ".cache/litellm/bin/litellm"
 # The token is then that of a key with every kind of limit, none of which is reached.
 TEAM = """[keys.bench]
 upstreams = ["m"]
-budget = { day = 1e6, month = 1e7 }
+budget = { day = 100, month = 1000 }
 requests_per_minute = 1_000_000
 concurrency = 10_000
 """

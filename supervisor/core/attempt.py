@@ -75,6 +75,8 @@ class Attempt:
         # The receiver's: whether its chunks go to the log, and those that wait for that.
         self.is_heard = self.is_answering = False
         self.unheard: list[Packed] = []
+        # Also the receiver's: the `guessed_output` at which a budget is next charged.
+        self.charge_due = 0.0
         self.source = Source(request.endpoint.name, [] if request.keeps_events else None)
         self._receiver = receiver
         self._scope = trio.CancelScope()
@@ -89,6 +91,12 @@ class Attempt:
     @property
     def is_stopping(self) -> bool:
         return self.has_hung_up or self._scope.cancel_called
+
+    @property
+    def guessed_output(self) -> int:
+        """Tokens so far. Each delta has at least one."""
+        reply = self.reply
+        return max(reply.answers + reply.thoughts, reply.written // BYTES_PER_TOKEN)
 
     @property
     def buffered(self) -> int:
@@ -168,11 +176,10 @@ class Attempt:
         # Some providers count as they go, and only their last word covers the whole answer.
         is_estimate = not (usage.input_tokens and (reply.finish_reason or reply.ended))
         if is_estimate:
-            output = max(reply.answers + reply.thoughts, reply.written // BYTES_PER_TOKEN)
             usage = attrs.evolve(
                 usage,
                 input_tokens=usage.input_tokens or self.request.guessed_tokens,
-                output_tokens=max(usage.output_tokens, output),
+                output_tokens=max(usage.output_tokens, self.guessed_output),
             )
         rates = tariff(usage.input_tokens)
         dollars = rates.cost(usage, reply.hour_cache_writes, reply.searches)

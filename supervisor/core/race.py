@@ -297,11 +297,16 @@ class Race:
         allowance, tariff = self._plan.allowance, attempt.request.tariff
         if allowance is None or tariff is None or not allowance.has_budget:
             return
-        if not (attempt.is_stopping or attempt.reply.is_over):
-            share = attempt.charge(allowance, attempt.cost()[0], is_last=False)
-            if rate := tariff(0).output:
-                safe_bytes = BYTES_PER_TOKEN * 1e6 * share / rate
-                self._uncounted = int(_COUNT_EVERY - min(_COUNT_EVERY, safe_bytes))
+        tokens = attempt.guessed_output
+        if tokens >= attempt.charge_due and not (attempt.is_stopping or attempt.reply.is_over):
+            more, rate = (
+                attempt.charge(allowance, attempt.cost()[0], is_last=False),
+                tariff(0).output,
+            )
+            attempt.charge_due = tokens + 1e6 * more / rate if rate else math.inf
+        # No read brings more text than it has bytes.
+        safe_bytes = BYTES_PER_TOKEN * (attempt.charge_due - tokens)
+        self._uncounted = int(_COUNT_EVERY - min(_COUNT_EVERY, safe_bytes))
 
     def _count(self, attempt: Attempt) -> bool:
         """Count what is held against the limits, and say whether more may be read now."""

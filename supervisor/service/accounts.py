@@ -23,8 +23,9 @@ from supervisor.wire.failures import Failure
 _CUT_OFF = 1.1
 # Ten times 0.1 falls short of 1.
 _SPENT = 1 - 1e-9
-# The share of a budget that ended streams may have spent without its being on the disk yet.
-_MOST_UNSAVED = 0.01
+# The share of a budget that running streams may spend between two charges, and that ended ones
+# may have spent without its being stored yet.
+_SLACK = 0.01
 
 _EPOCH = datetime.date(1970, 1, 1)
 _REVOKED = "its key was removed from the config"
@@ -111,6 +112,13 @@ class Account:
         # Dollars moved since this daemon started, and how many of them are sure to be stored.
         self.turnover = self._saved = 0.0
 
+    @property
+    def slack(self) -> float:
+        budget = self.key.budget
+        return (
+            _SLACK * min(budget.day or math.inf, budget.month or math.inf) if budget else math.inf
+        )
+
     def balances(self) -> list[Balance]:
         """The one that renews last comes first."""
         if (budget := self.key.budget) is None:
@@ -165,11 +173,9 @@ class Account:
 
     async def save(self) -> None:
         """Wait until the spending is stored, if a crash could otherwise lose much of it."""
-        if (budget := self.key.budget) is not None:
-            least = min(limit for limit in (budget.day, budget.month) if limit is not None)
-            if (turnover := self.turnover) - self._saved > _MOST_UNSAVED * least:
-                await self.ledger.commit()
-                self._saved = max(self._saved, turnover)
+        if (turnover := self.turnover) - self._saved > self.slack:
+            await self.ledger.commit()
+            self._saved = max(self._saved, turnover)
 
     def _stop(self, failure: Failure, *groups: "dict[Tab, None]") -> None:
         tabs = [tab for group in groups for tab in group]
@@ -251,7 +257,7 @@ class Tab:
             return math.inf
         if (left := min(_CUT_OFF * b.limit - b.spent for b in balances)) <= 0:
             account.review()
-        return left / len(account.running)
+        return min(left, account.slack) / len(account.running)
 
     def close(self) -> None:
         account = self._account

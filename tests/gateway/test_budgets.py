@@ -1,6 +1,7 @@
 """Budgets, under parallel requests, hang-ups, a crash and the calendar."""
 
 import calendar
+import contextlib
 import signal
 import time
 from collections import Counter
@@ -81,14 +82,13 @@ async def test_hanging_up_before_the_usage_does_not_overspend(door, asked, answe
     assert group["cost_estimated"] == len(door.mock.requests)
 
 
-async def test_an_endless_answer_is_ended_at_a_tenth_over(door):
+async def test_an_endless_answer_is_ended(door):
     turn = [repeat("word", every=0.001)]
     await door.open(turn, extra=PRICE, http=key("ann", "budget = { day = 2 }"))
     *said, last = events((await door.chat(auth("ann"), stream=True)).text)
     assert (last["error"]["code"], len(said) > 150) == ("insufficient_quota", True)
     await eventually(lambda: door.mock.open_connections == 0)
-    # One read can bring many events, and all that were sent are charged.
-    assert 2.2 <= await spent(door) < 2.2 + 0.5
+    assert await spent(door) >= 2.2
     [record] = (await door.daemon.ask(op="list"))["streams"]
     assert (record["end"]["status"], record["end"]["reason"]) == ("failed", "budget")
 
@@ -145,25 +145,54 @@ async def test_a_new_budget_counts_what_was_spent_before_it(door):
         assert (await door.chat(auth("ann"))).status_code == status
 
 
-async def test_budgets_and_rates_renew_on_time(home, monkeypatch):
-    ann = KeyConfig(sha256="0" * 64, budget=Budget(day=2, month=3), requests_per_minute=2)
+@contextlib.asynccontextmanager
+async def in_process(home, mock, **limits):
+    """Ann's way to start a stream, at a dollar for each token of an answer."""
+    keys = {"ann": KeyConfig(sha256="0" * 64, **limits)}
     priced = upstream(price=Price(input=0, output=1e6))
-    config = Config(upstreams={"mock": priced}, http=HttpConfig(), keys={"ann": ann})
+    config = Config(upstreams={"mock": priced}, http=HttpConfig(), keys=keys)
+    async with (
+        open_journal(home, JournalConfig()) as journal,
+        open_supervisor(config, transport=mock) as sup,
+    ):
+        (service := StreamService(sup, journal)).accounts.configure(config)
+
+        async def ask():
+            async with service.start(Request(prompt="Hi"), "key:ann", 0) as stream:
+                return await stream.skip_to_end()
+
+        yield ask
+
+
+@pytest.mark.parametrize(("dollars", "running"), [(200, 1), (20_000, 5)])
+async def test_running_streams_are_ended_together_at_a_tenth_over(home, dollars, running):
+    mock, ends = MockUpstream([repeat("word" * (dollars // 200), every=0.001)]), []
+
+    async def run():
+        ends.append(await ask())
+
+    async with in_process(home, mock, budget=Budget(day=dollars)) as ask:
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(run)
+    assert ({end.reason for end in ends}, len(mock.requests)) == ({"budget"}, running)
+    assert 1.1 <= sum(end.cost for end in ends) / dollars < 1.13
+
+
+async def test_budgets_and_rates_renew_on_time(home, monkeypatch):
+    mock = MockUpstream([usage(1, 1), "Hi."])
 
     async def ask(*times):
         """In a new daemon. None for each request that is answered, or the seconds to wait."""
         waits = []
-        async with (
-            open_journal(home, JournalConfig()) as journal,
-            open_supervisor(config, transport=MockUpstream([usage(1, 1), "Hi."])) as sup,
-        ):
-            (service := StreamService(sup, journal)).accounts.configure(config)
+        async with in_process(
+            home, mock, budget=Budget(day=2, month=3), requests_per_minute=2
+        ) as ask_once:
             for when in times:
                 now = calendar.timegm(time.strptime(when, "%Y-%m-%d %H:%M:%S"))
                 monkeypatch.setattr(time, "time", lambda now=now: now)
                 try:
-                    async with service.start(Request(prompt="Hi"), "key:ann", 0) as stream:
-                        waits.append((await stream.skip_to_end()).reason)
+                    waits.append((await ask_once()).reason)
                 except Refused as error:
                     waits.append(error.wait)
         return waits
