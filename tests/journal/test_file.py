@@ -8,12 +8,14 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from supervisor.journal.database import FORMAT_VERSION, open_connections
 from tests.daemon.scripted import finished, prompts, refused_start, sql, text_of
+from tests.gateway.test_keys import key
 
 FIXTURES = Path(__file__).parent / "formats"
 
@@ -36,11 +38,12 @@ def overwrite(path, offset):
         file.write(b"\xa5" * 4096)
 
 
-async def test_what_a_release_stored_reads_back_whole(daemon, mock):
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+async def test_what_a_release_stored_reads_back_whole(daemon, mock, version):
     """Never regenerate `formats/`: add to it. A new format must migrate every old one."""
-    restore(daemon)
+    restore(daemon, version)
     await daemon.start(mock.url, '[journal]\nretain = "off"\nretain_records = "off"')
-    expected = json.loads((FIXTURES / "1.json").read_text())
+    expected = json.loads((FIXTURES / f"{version}.json").read_text())
     for id, stream in expected["ended"].items():
         for old, new in zip(stream["chunks"], await daemon.read(op="attach", id=id), strict=True):
             assert includes(new, old)
@@ -51,6 +54,16 @@ async def test_what_a_release_stored_reads_back_whole(daemon, mock):
     assert (text_of(running), running[-1]["reason"]) == ("partial", "interrupted")
     assert text_of(await daemon.read(op="attach", id=expected["queued"])) == "later"
     assert prompts(mock) == ["say later"]
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+async def test_so_does_what_a_key_has_spent(daemon, mock, version):
+    execute(restore(daemon, version), f"UPDATE spending SET day = {time.time() // 86400:.0f}")
+    await daemon.start(
+        mock.url, '[http]\nlisten = "127.0.0.1:0"\n' + key("ann", "budget.month = 5")
+    )
+    [budget] = (await daemon.ask(op="usage"))["budgets"]
+    assert budget["spent"] == json.loads((FIXTURES / f"{version}.json").read_text())["spent"] > 0
 
 
 async def test_old_records_keep_their_usage_and_have_no_cost(daemon, mock):
