@@ -25,6 +25,7 @@ from supervisor.wire.tap import Source
 _ERROR_BODY_BYTES = 64 * 1024
 _ERROR_BODY_SECONDS = 2
 _LONGEST_QUOTE = 80
+_THOUGHTS_PER_SECOND = 50
 
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-goog-request-id")
 
@@ -87,6 +88,7 @@ class Attempt:
         self._broken_by: str | None = None
         self._is_concluded = self._was_sent = False
         self._charged = 0.0
+        self._unseen_tokens = 0
 
     @property
     def is_stopping(self) -> bool:
@@ -96,7 +98,8 @@ class Attempt:
     def guessed_output(self) -> int:
         """Tokens so far. Each delta has at least one."""
         reply = self.reply
-        return max(reply.answers + reply.thoughts, reply.written // BYTES_PER_TOKEN)
+        seen = max(reply.answers + reply.thoughts, reply.written // BYTES_PER_TOKEN)
+        return seen + self._unseen_tokens
 
     @property
     def buffered(self) -> int:
@@ -142,6 +145,12 @@ class Attempt:
         for health in {self.seat.replica, self.seat.health}:
             health.note_answer(self.started, self.first_content)
         self.seat.pace.note_answer(now)
+
+    def note_first_answer(self) -> None:
+        """A cloud bills for reasoning that it does not stream, which only the wait shows."""
+        if self.request.endpoint.prices.is_cloud:
+            thought = _THOUGHTS_PER_SECOND * (trio.current_time() - self.started)
+            self._unseen_tokens = max(0, int(thought) - self.guessed_output)
 
     def conclude(self) -> Failure | None:
         """None if the answer is whole, which leaves its tool calls in `reply`. Raises a bug."""

@@ -75,6 +75,10 @@ class PriceList:
         self._own = _flat(upstream.price) if upstream.price else None
         self._provider = _provider_at(public_url(url))
 
+    @property
+    def is_cloud(self) -> bool:
+        return self._provider is not None
+
     def tariff(self, model: str | None, params: Mapping[str, Any]) -> Tariff | None:
         """None if the price is unknown. `price` is that of the upstream's own model, so for
         another it counts only if nothing better is known."""

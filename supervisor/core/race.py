@@ -274,6 +274,8 @@ class Race:
                 self.first_token = clocks.elapsed
         if not attempt.is_heard:
             return
+        if reply.answers and not attempt.is_answering:
+            attempt.note_first_answer()
         answered, thought = reply.answers != self._answers, reply.thoughts != self._thoughts
         self._answers, self._thoughts = reply.answers, reply.thoughts
         attempt.is_answering, is_over = reply.answers > 0, reply.is_over

@@ -11,7 +11,7 @@ from genai_prices.data_snapshot import get_snapshot
 
 from supervisor import ConfigError, Price, RetryPolicy, Upstream, Usage
 from supervisor.core.prices import PriceList, _listed_rates, _listing
-from supervisor.testing import MockUpstream, cut, http_error, raw, respond, say, stall, usage
+from supervisor.testing import MockUpstream, cut, http_error, raw, respond, say, stall, usage, wait
 from tests.harness.streams import BASES, read, result_of, supervise, upstream
 
 RECORDINGS = Path(__file__).resolve().parents[3] / "shared" / "recordings"
@@ -65,6 +65,13 @@ async def test_hanging_up_is_charged_by_an_estimate(dialect, extra):
                     break
     end = stream.result.end
     assert (end.cost, end.cost_estimated) == (pytest.approx(1000 + 500, rel=0.05), True)
+
+
+@pytest.mark.parametrize(("url", "tokens"), [(HOSTS["openai"], 3000), ("http://slow.lan", 1)])
+async def test_hanging_up_does_not_make_hidden_reasoning_free(autojump_clock, url, tokens):
+    price = Price(input=0, output=1e6)
+    end = await end_of([wait(60), "42", cut()], upstreams=upstream(url, price=price))
+    assert (end.cost, end.cost_estimated) == (pytest.approx(tokens, rel=0.01), True)
 
 
 async def test_a_picture_is_not_estimated_by_its_length(autojump_clock):

@@ -20,6 +20,9 @@ _PAGE = 1000
 
 _WIDE = 110
 
+# What a daemon leaves out if it has not been restarted since an upgrade.
+_WITHOUT_COST = {"cache_write_tokens": None, "cost": None, "cost_unknown": 0, "cost_estimated": 0}
+
 
 @click.command(epilog=options.examples("streamsup ps", "streamsup ps -n 0 --json | jq -r .id"))
 @click.option(
@@ -133,9 +136,9 @@ def _facts(stream: Reply) -> Iterator[tuple[str, Cell]]:
         timings = (f"{name} {wording.span(end['timings'][name])}" for name in _TIMINGS)
         if exits.was_timed(end):
             yield "timings", ", ".join(timings).replace("_", " ")
-        counts = (f"{end['usage'][f'{kind}_tokens']:,} {kind}" for kind in wording.TOKENS)
+        counts = (f"{end['usage'].get(f'{kind}_tokens', 0):,} {kind}" for kind in wording.TOKENS)
         yield "tokens", ", ".join(counts).replace("_", " ") if end["usage"] else "unknown"
-        yield "cost", wording.dollars(end["cost"], is_estimate=end["cost_estimated"])
+        yield "cost", wording.dollars(end.get("cost"), is_estimate=end.get("cost_estimated", False))
         for sink, error in end["sink_errors"].items():
             yield "sink error", f"{sink}: {error}" if error else sink
     if stream["result"] is None:
@@ -203,7 +206,7 @@ def usage(by: str, since: str, after: str | None, as_json: bool, destination: De
     with destination.connect() as client:
         page = {} if after is None else {"after": after}
         reply = client.request("usage", by=by, since=since, **page)
-    groups = reply["groups"]
+    groups = [group if "cost" in group else group | _WITHOUT_COST for group in reply["groups"]]
     if by == "user":
         groups = [g | {"name": wording.user_name(g["name"]), "owner": g["name"]} for g in groups]
     if as_json:
@@ -211,7 +214,7 @@ def usage(by: str, since: str, after: str | None, as_json: bool, destination: De
     elif groups:
         _print_usage(by, groups)
         if by == "user":
-            _print_budgets(reply["budgets"])
+            _print_budgets(reply.get("budgets", []))
     else:
         note(f"no stream has ended in the last {since}" + (" under a later name" if page else ""))
     if groups and (last := groups[-1].get("after")) is not None:
