@@ -91,6 +91,17 @@ def usual_socket() -> Path | None:
     return own[0] if own else SYSTEM_SOCKET if os.path.exists(SYSTEM_SOCKET) else None
 
 
+def start_command(socket: Path) -> str:
+    """What starts a daemon that would listen at `socket`."""
+    unit = socket.stem
+    if socket.parent == SYSTEM_SOCKET.parent and unit.partition("@")[0] == SYSTEM_SOCKET.stem:
+        return f"sudo systemctl start {unit}"
+    own_unit = user_config().parents[1] / "systemd/user/streamsup.socket"
+    if socket.name == _SOCKET_NAME and os.path.exists(own_unit):
+        return "systemctl --user start streamsup"
+    return "streamsup serve"
+
+
 def _is_abandoned(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)

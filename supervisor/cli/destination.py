@@ -4,19 +4,14 @@ import functools
 import os
 import select
 import socket
+import time
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from supervisor import locations
-from supervisor.cli.terminal import note
-from supervisor.control.client_protocol import (
-    Reply,
-    ReplyParser,
-    encode_request,
-    unreachable,
-    went_away,
-)
-from supervisor.errors import BadRequest, DaemonUnavailable
+from supervisor.cli.terminal import STDERR, is_live, note
+from supervisor.control.client_protocol import Call, Reply, unreachable
+from supervisor.errors import BadRequest
 
 # Seconds to wait for the first reply of a daemon that is alive but stuck.
 _PATIENCE = 60
@@ -24,7 +19,7 @@ _READ_SIZE = 1 << 20
 
 
 class BlockingClient:
-    """One connection to the daemon, for the commands that do one thing at a time.
+    """Drives one `Call` after another, for the commands that do one thing at a time.
 
     Methods raise `Refused` and `DaemonUnavailable`. Closing it cancels the stream that it
     submitted, if that is not detached.
@@ -32,7 +27,6 @@ class BlockingClient:
 
     def __init__(self, path: Path) -> None:
         self._path = locations.socket_address(path)
-        self._parser = ReplyParser(self._path)
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.connect(self._path)
@@ -49,32 +43,40 @@ class BlockingClient:
     def request(self, op: str, **fields: Any) -> Reply:
         """Send an operation, and return its first reply."""
         self.send(op, **fields)
-        while not (replies := self._parser.take(1)):
-            if not self._fill(_PATIENCE):
-                raise DaemonUnavailable(f"the daemon at {self._path} does not answer; see its log")
+        while not (replies := self._call.take(1)):
+            if self._call.is_waiting and is_live(STDERR):
+                _note_once("the daemon is stopping; waiting for the next one")
+            if not self._exchange(None if self._call.is_waiting else _PATIENCE):
+                raise self._call.failure("does not answer; see its log")
         return replies[0]
 
     def send(self, op: str, **fields: Any) -> None:
-        try:
-            self._socket.sendall(encode_request(op, **fields))
-        except OSError:
-            raise went_away(self._path) from None
+        """It goes out at the next `receive`."""
+        self._call = Call(self._path, op, fields)
+        self._call.connected()
 
     def receive(self, timeout: float | None = None) -> list[Reply]:
         """The replies that have come, waiting up to `timeout` for more. There may be none."""
-        if replies := self._parser.take():
+        if replies := self._call.take():
             return replies
-        self._fill(timeout)
-        return self._parser.take()
+        self._exchange(timeout)
+        return self._call.take()
 
-    def _fill(self, timeout: float | None) -> bool:
-        if not select.select([self._socket], [], [], timeout)[0]:
-            return False
+    def _exchange(self, timeout: float | None) -> bool:
+        """False if nothing happened within `timeout`."""
         try:
-            data = self._socket.recv(_READ_SIZE)
-        except OSError:
-            data = b""
-        self._parser.feed(data)
+            if self._call.needs_connection:
+                self._socket.connect(self._path)
+                self._call.connected()
+            if outgoing := self._call.outgoing():
+                self._socket.sendall(outgoing)
+            if not select.select([self._socket], [], [], timeout)[0]:
+                return False
+            self._call.feed(self._socket.recv(_READ_SIZE))
+        except OSError as error:
+            time.sleep(self._call.recover(error))
+            self._socket.close()
+            self._socket = socket.socket(socket.AF_UNIX)
         return True
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from supervisor.control.client_protocol import Unconfirmed
 from supervisor.errors import DaemonUnavailable, Refused, SupervisorError
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ _CUTS = {
 
 def for_error(error: SupervisorError) -> int:
     if isinstance(error, DaemonUnavailable):
-        return NO_DAEMON
+        # This status invites a retry, which must not make a stream run twice.
+        return FAILED if isinstance(error, Unconfirmed) else NO_DAEMON
     return (
         USAGE if isinstance(error, Refused) and error.code in (*MISTAKES, "not_found") else FAILED
     )

@@ -13,13 +13,7 @@ import trio
 
 from supervisor import locations
 from supervisor.chunks import Chunk, End, Gap, Reason, Status, Text, load_chunk, replace
-from supervisor.control.client_protocol import (
-    Reply,
-    ReplyParser,
-    encode_request,
-    unreachable,
-    went_away,
-)
+from supervisor.control.client_protocol import Call, Reply
 from supervisor.control.relay import Relay
 from supervisor.core.background import open_background, refusing_plain_with, require_trio
 from supervisor.core.reading import Handle, Receiver, Stream, not_stored
@@ -31,8 +25,7 @@ from supervisor.typed import ClassSchema, Conversion, Value
 
 _DECODER = msgspec.json.Decoder()
 
-# Seconds to wait for a daemon whose backlog is full, and for one to confirm a cancel.
-_CONNECT_LIMIT = 10
+# Seconds to wait for a daemon to confirm a cancel.
 _CANCEL_LIMIT = 2
 
 _READ_SIZE = 64 * 1024
@@ -46,48 +39,59 @@ def _decode_lines(lines: bytearray) -> list[Reply]:
 
 
 class _DaemonSocket:
-    """One connection to the daemon. Methods raise `Refused` and `DaemonUnavailable`."""
+    """Drives one `Call`. Methods raise `Refused` and `DaemonUnavailable`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, op: str, fields: dict[str, Any]) -> None:
         self._path = path
-        self._parser = ReplyParser(path, _decode_lines)
+        self._call = Call(path, op, fields, _decode_lines)
+        self._unsent: bytes | memoryview = b""
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.setblocking(False)
 
     async def connect(self) -> None:
-        give_up = trio.current_time() + _CONNECT_LIMIT
         await trio.lowlevel.checkpoint_if_cancelled()
-        while True:
+        while self._call.needs_connection:
             try:
-                return self._socket.connect(self._path)
+                self._socket.setblocking(False)
+                self._socket.connect(self._path)
+                self._call.connected()
             except OSError as error:
-                # A Unix socket connects at once, or says that its backlog is full.
-                if not isinstance(error, BlockingIOError) or trio.current_time() > give_up:
-                    raise unreachable(self._path, error) from None
-            await trio.sleep(0.01)
+                await self._recover(error)
 
-    async def send(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
+    async def send(self) -> None:
+        """Whatever the call has to say."""
+        while True:
+            if self._call.needs_connection:
+                await self.connect()
+            if not (rest := self._unsent or memoryview(self._call.outgoing())):
+                return
             try:
-                rest = rest[self._socket.send(rest) :]
+                self._unsent = rest[self._socket.send(rest) :] or b""
             except BlockingIOError:
+                self._unsent = rest
                 await trio.lowlevel.wait_writable(self._socket)
-            except OSError:
-                raise went_away(self._path) from None
+            except OSError as error:
+                await self._recover(error)
 
     async def receive(self, most: int | None = None) -> list[Reply]:
         """The replies that have come, and one at least. If cancelled, nothing is lost."""
-        while not (replies := self._parser.take(most)):
+        while not (replies := self._call.take(most)):
+            await self.send()
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                data = self._socket.recv(_READ_SIZE)
+                self._call.feed(self._socket.recv(_READ_SIZE))
             except BlockingIOError:
-                continue
-            except OSError:
-                data = b""
-            self._parser.feed(data)
+                pass
+            except OSError as error:
+                await self._recover(error)
         return replies
+
+    async def _recover(self, error: OSError) -> None:
+        if self._socket.fileno() < 0:
+            raise trio.ClosedResourceError("the stream's block has ended")
+        pause = self._call.recover(error)
+        self.close()
+        self._unsent, self._socket = b"", socket.socket(socket.AF_UNIX)
+        await trio.sleep(pause)
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
@@ -162,10 +166,8 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def _send(self, op: str, **fields: Any) -> AsyncIterator[_DaemonSocket]:
-        line = encode_request(op, **fields)
-        with contextlib.closing(_DaemonSocket(self._path)) as daemon:
-            await daemon.connect()
-            await daemon.send(line)
+        with contextlib.closing(_DaemonSocket(self._path, op, fields)) as daemon:
+            await daemon.send()
             yield daemon
 
     async def _cancel(self, id: str) -> None:
@@ -304,7 +306,7 @@ async def connect(socket_path: str | os.PathLike[str] | None = None) -> AsyncIte
         socket_path or locations.named_socket(locations.find_config()) or locations.usual_socket()
     )
     path = locations.socket_address(found or locations.default_socket())
-    with contextlib.closing(_DaemonSocket(path)) as daemon:
+    with contextlib.closing(_DaemonSocket(path, "status", {})) as daemon:
         await daemon.connect()
     async with open_background() as nursery:
         yield Client(path, nursery)

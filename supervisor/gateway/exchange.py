@@ -1,5 +1,6 @@
 """One HTTP request and its reply: its body, within limits, and a whole reply or a stream."""
 
+import contextlib
 import email.utils
 import functools
 import http.client
@@ -115,6 +116,12 @@ class Exchange:
 
     async def read_json(self) -> dict[str, Any]:
         return parse_object(await self.read_body())
+
+    def require_client(self) -> None:
+        """Notice a hang-up now, and not a moment later. The body must have been read."""
+        with contextlib.suppress(BlockingIOError):
+            if not self._client.socket.recv(1, socket.MSG_PEEK):
+                raise ConnectionError("the peer has hung up")
 
     async def skip_body(self) -> None:
         while not (self.request.is_complete or self.request.fault):

@@ -27,6 +27,8 @@ class Streams:
         if any(name.startswith(HEADER_PREFIX) for name in exchange.headers):
             raise BadRequest("X-Streamsup headers are not for this endpoint; use the body's fields")
         request, key = Request.from_json(body), exchange.headers.get("idempotency-key")
+        # A client that gave up while the daemon was starting takes this for failed, and may retry.
+        exchange.require_client()
         detaching = self._service.detach(request, exchange.caller.owner, key)
         # Parsed, a request takes many times the memory that is counted for it.
         body.clear()
