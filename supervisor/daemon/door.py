@@ -199,8 +199,11 @@ class Door:
     def admit(self, http: HttpConfig, callers: dict[str, Caller]) -> None:
         self._gateway.access = Access(callers=callers, origins=frozenset(http.cors_origins))
 
-    async def serve(self) -> None:
-        await self._server.serve(self._listener)
+    async def serve(self, is_shared: bool) -> None:
+        await self._server.serve(self._listener, is_shared=is_shared)
+
+    async def hand_over(self) -> None:
+        await self._server.hand_over()
 
     def stop(self) -> None:
         self._server.stop()

@@ -41,6 +41,8 @@ class Launch:
     state_dir: Path
     listener: socket.socket
     http_listener: socket.socket | None
+    # Whether other daemons accept from it too.
+    is_http_shared: bool
     notifier: Notifier
     traces: TraceSettings | None
     log_stream: Callable[[Ended], None]
@@ -48,7 +50,8 @@ class Launch:
 
 async def serve(launch: Launch) -> None:
     """Run until told to stop. Things stop in the reverse of the order they are opened here."""
-    config = launch.config
+    settings = attrs.evolve(launch.config.daemon, state_dir=launch.state_dir)
+    config = attrs.evolve(launch.config, daemon=settings)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with (
             _open_tracer(launch.traces) as tracer,
@@ -65,7 +68,7 @@ async def serve(launch: Launch) -> None:
             async with trio.open_nursery() as doors:
                 doors.start_soon(daemon.control.serve, launch.listener)
                 if daemon.http is not None:
-                    doors.start_soon(daemon.http.serve)
+                    doors.start_soon(daemon.http.serve, launch.is_http_shared)
                     logger.info("serving HTTP at %s", daemon.http.url)
                 logger.info("ready on %s", launch.listener.getsockname())
                 launch.notifier.notify(READY=1, STATUS=daemon.status())
@@ -142,6 +145,8 @@ class Daemon:
 
     async def drain(self, signals: AsyncIterator[int]) -> None:
         supervisor, seconds = self._supervisor, self._supervisor.config.daemon.drain
+        if self.http is not None and self._launch.is_http_shared:
+            await self.http.hand_over()
         supervisor.draining = True
         for stream in filter(None, map(supervisor.record, supervisor.ids)):
             if stream.detached and self._journal.record_of(stream).kept:

@@ -18,8 +18,10 @@ from supervisor.control.listener import listen_at
 from supervisor.daemon.http_settings import check_http, listen_on
 from supervisor.daemon.life import Launch, serve
 from supervisor.daemon.logs import log_to_stderr
-from supervisor.daemon.systemd import Notifier, inherited_sockets
+from supervisor.daemon.refusal import refuse_waiting
+from supervisor.daemon.systemd import Inherited, Notifier
 from supervisor.daemon.trace_settings import read_trace_settings
+from supervisor.errors import SupervisorError
 from supervisor.sinks.configured import state_dir_of
 
 logger = logging.getLogger("supervisor.daemon")
@@ -29,36 +31,42 @@ logger = logging.getLogger("supervisor.daemon")
 _MALLOC = {-1: 2 << 20, -3: 1 << 20, -8: 1}
 
 
-def run_daemon(config_path: Path | None, socket_path: Path | None) -> None:
+def run_daemon(config_path: Path | None, socket_path: Path | None, state_dir: Path | None) -> None:
     """Serve until a signal says stop. Raises `SupervisorError` if the daemon cannot start."""
-    config_path = config_path or locations.find_config()
-    config = load_config(config_path)
-    assert config_path is not None
-    _tune()
     with contextlib.ExitStack() as stack:
-        log_stream = stack.enter_context(log_to_stderr())
-        inherited = [stack.enter_context(sock) for sock in inherited_sockets()]
-        listener = next((sock for sock in inherited if sock.family == socket.AF_UNIX), None)
-        if listener is None:
-            path = socket_path or config.daemon.socket or locations.default_socket()
-            listener = stack.enter_context(listen_at(path))
-        launch = Launch(
-            config_path=config_path.absolute(),
-            config=config,
-            state_dir=state_dir_of(config.daemon),
-            listener=listener,
-            http_listener=_http_listener(config, inherited, stack),
-            notifier=stack.enter_context(contextlib.closing(Notifier())),
-            traces=read_trace_settings(),
-            log_stream=log_stream,
-        )
-        trio.run(serve, launch)
+        inherited = Inherited.take(stack)
+        notifier = stack.enter_context(contextlib.closing(Notifier()))
+        try:
+            config_path = config_path or locations.find_config()
+            config = load_config(config_path)
+            assert config_path is not None
+            _tune()
+            log_stream = stack.enter_context(log_to_stderr())
+            path = socket_path or config.daemon.socket
+            launch = Launch(
+                config_path=config_path.absolute(),
+                config=config,
+                state_dir=state_dir.absolute() if state_dir else state_dir_of(config.daemon),
+                listener=inherited.control
+                or stack.enter_context(listen_at(path or locations.default_socket())),
+                http_listener=_http_listener(config, inherited.http, stack),
+                is_http_shared=inherited.is_shared,
+                notifier=notifier,
+                traces=read_trace_settings(),
+                log_stream=log_stream,
+            )
+            trio.run(serve, launch)
+        except SupervisorError as error:
+            notifier.notify(STATUS=error)
+            # The clients of a shared socket are for the other daemons to serve.
+            own_http = None if inherited.is_shared else inherited.http
+            refuse_waiting(inherited.control, own_http, str(error))
+            raise
 
 
 def _http_listener(
-    config: Config, inherited: list[socket.socket], stack: contextlib.ExitStack
+    config: Config, given: socket.socket | None, stack: contextlib.ExitStack
 ) -> socket.socket | None:
-    given = next((s for s in inherited if s.family in (socket.AF_INET, socket.AF_INET6)), None)
     if config.http is None:
         if given is not None:
             logger.warning("systemd passed a TCP socket, but the config has no [http] to serve it")

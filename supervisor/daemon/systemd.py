@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import trio
 
@@ -11,14 +12,27 @@ _FIRST_FD = 3
 _STATUS_INTERVAL = 5
 
 
-def inherited_sockets() -> list[socket.socket]:
+class Inherited(NamedTuple):
     """The listening sockets that were passed to this very process."""
-    meant_for_us = os.environ.pop("LISTEN_PID", "") == str(os.getpid())
-    count = int(os.environ.pop("LISTEN_FDS", "0"))
-    sockets = [socket.socket(fileno=_FIRST_FD + i) for i in range(count if meant_for_us else 0)]
-    for sock in sockets:
-        sock.set_inheritable(False)
-    return sockets
+
+    control: socket.socket | None
+    http: socket.socket | None
+    # Whether other daemons accept from `http` too, as its `FileDescriptorName=shared` says.
+    is_shared: bool
+
+    @classmethod
+    def take(cls, stack: contextlib.ExitStack) -> Self:
+        meant_for_us = os.environ.pop("LISTEN_PID", "") == str(os.getpid())
+        count = int(os.environ.pop("LISTEN_FDS", "0")) * meant_for_us
+        names = os.environ.pop("LISTEN_FDNAMES", "").split(":")
+        sockets = [stack.enter_context(socket.socket(fileno=_FIRST_FD + i)) for i in range(count)]
+        for sock in sockets:
+            sock.set_inheritable(False)
+        return cls(
+            control=next((s for s in sockets if s.family == socket.AF_UNIX), None),
+            http=next((s for s in sockets if s.family in (socket.AF_INET, socket.AF_INET6)), None),
+            is_shared=meant_for_us and "shared" in names,
+        )
 
 
 class Notifier:

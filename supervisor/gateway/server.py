@@ -30,6 +30,8 @@ _HEAD = 30
 # might never see why.
 _LINGER = 5
 _LAST_REPLIES = 2
+# For a connection that is new or busy to send one more request, and be told not to send another.
+_HAND_OVER = 1
 
 _UNSENT_BYTES = 16 * 1024
 
@@ -43,9 +45,11 @@ class HttpServer:
         self._answer = answer
         self._clients = clients
         self._accepting = trio.CancelScope()
+        self._closing = trio.Event()
+        self._stopped = trio.Event()
         self._idle = IdleConnections(clients)
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, *, is_shared: bool = False) -> None:
         """Serve until `stop`, and then for a moment, for the replies under way."""
         with contextlib.closing(Hangups(half_close_counts=True)) as hangups:
             async with open_background() as background, trio.open_nursery() as connections:
@@ -56,12 +60,23 @@ class HttpServer:
                         lambda sock: self._serve_connection(sock, hangups),
                         connections,
                         complaint="HTTP clients have to wait: out of file descriptors",
+                        is_shared=is_shared,
                     )
+                await self._closing.wait()
                 self._idle.close(idle_for=0)
+                await self._stopped.wait()
                 connections.cancel_scope.relative_deadline = _LAST_REPLIES
+
+    async def hand_over(self) -> None:
+        """Send clients to the others who accept from this listener. Replies under way run on."""
+        self._accepting.cancel()
+        await trio.sleep(_HAND_OVER)
+        self._closing.set()
 
     def stop(self) -> None:
         self._accepting.cancel()
+        self._closing.set()
+        self._stopped.set()
 
     async def _serve_connection(self, sock: socket.socket, hangups: Hangups) -> None:
         client = Connection(sock, self._clients)
@@ -70,7 +85,7 @@ class HttpServer:
             # Or the kernel would take megabytes for a client that is not reading.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
             with client.scope, hangups.call_at_hangup(sock, client.note_hangup):
-                while not self._accepting.cancel_called:
+                while not self._closing.is_set():
                     if not await self._reply(await self._next_request(client), client):
                         sock.shutdown(socket.SHUT_WR)
                         client.scope.relative_deadline = _LINGER
@@ -107,6 +122,7 @@ class HttpServer:
 
     async def _reply(self, request: HttpRequest, client: Connection) -> bool:
         """Returns whether the connection can take another request."""
+        request.keeps_alive &= not self._accepting.cancel_called
         exchange = Exchange(request, client)
         await self._answer(exchange)
         client.is_watched = False

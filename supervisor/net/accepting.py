@@ -15,6 +15,8 @@ logger = logging.getLogger("supervisor")
 
 # One per turn of a busy event loop would be too few, and no limit would let a flood hold it.
 _AT_A_TIME = 256
+# Or the first process to wake would take a client's whole pool of connections.
+_AT_A_TIME_IF_SHARED = 4
 
 _PAUSE = 0.05
 _WARNING_INTERVAL = 60
@@ -27,6 +29,7 @@ async def accept_forever(
     *,
     complaint: str,
     make_room: Callable[[], bool] = lambda: False,
+    is_shared: bool = False,
 ) -> NoReturn:
     """Start `serve(sock)` for each client.
 
@@ -39,7 +42,7 @@ async def accept_forever(
         await trio.lowlevel.wait_readable(listener)
         # Without a descriptor, `accept` fails even if nobody waits. Only the first surely does.
         certain = True
-        for _ in range(_AT_A_TIME):
+        for _ in range(_AT_A_TIME_IF_SHARED if is_shared else _AT_A_TIME):
             try:
                 nursery.start_soon(serve, listener.accept()[0])
                 certain = False

@@ -13,7 +13,7 @@ from supervisor.daemon.http_settings import check_http
 from supervisor.errors import ConfigError
 from supervisor.testing import repeat, stall
 from tests.gateway.door import AUTH, chat_bytes, read_until
-from tests.harness.daemon import eventually
+from tests.harness.daemon import HeldSockets, eventually
 
 ORIGIN = "https://app.example"
 
@@ -120,16 +120,12 @@ async def test_a_drain_refuses_new_streams_and_tells_those_it_cuts(door):
 
 
 async def test_an_inherited_socket_is_used_in_place_of_listen(door):
-    # As systemd does: a listening socket as descriptor 3, and variables that say so.
-    activate = (
-        "import os, socket, sys; s = socket.create_server(('127.0.0.1', 0)); "
-        "os.dup2(s.fileno(), 3); os.set_inheritable(3, True); "
-        "os.environ.update(LISTEN_PID=str(os.getpid()), LISTEN_FDS='1'); "
-        "os.execv(sys.argv[1], sys.argv[1:])"
-    )
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        socket.create_server(("127.0.0.1", 0)) as given,
+    ):
         listen = f"127.0.0.1:{taken.getsockname()[1]}"
-        await door.open(["Hi."], listen=listen, wrapper=[sys.executable, "-c", activate])
+        await door.open(["Hi."], listen=listen, held=HeldSockets(http=given))
     assert (await door.chat()).status_code == 200
 
 

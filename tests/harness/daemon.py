@@ -59,6 +59,16 @@ class Connection:
         return replies
 
 
+class HeldSockets:
+    """Passes listening sockets to a command as systemd does, with their names."""
+
+    def __init__(self, **sockets):
+        self.descriptors = [sock.fileno() for sock in sockets.values()]
+        variables = f"LISTEN_PID=$$ LISTEN_FDS={len(sockets)} LISTEN_FDNAMES={':'.join(sockets)}"
+        moves = " ".join(f"{new}<&{old}" for new, old in enumerate(self.descriptors, 3))
+        self.wrapper = ["bash", "-c", f'{variables} exec "$@" {moves}', "-"]
+
+
 class Daemon:
     def __init__(self, home):
         self.home = home
@@ -76,17 +86,21 @@ class Daemon:
             f'[upstreams.mock]\nurl = "{url}/v1"\nmodel = "m"\nrepetition = "off"\n{extra}\n'
         )
 
-    async def start(self, url=None, extra="", *, daemon="", env=None, wrapper=(), wait=True):
-        """Without `url`, start with the config as it is."""
+    async def start(
+        self, url=None, extra="", *, daemon="", env=None, wrapper=(), wait=True, held=None
+    ):
+        """Without `url`, start with the config as it is. `held` is a `HeldSockets` to pass."""
         if url is not None:
             self.configure(url, extra, daemon=daemon)
         starts = self.log.count("ready on")
+        wrapper = held.wrapper if held else wrapper
         with self._log.open("ab") as log:
             self.process = await trio.lowlevel.open_process(
                 [*wrapper, *STREAMSUP, "serve", "--config", self.config],
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 env=os.environ | (env or {}),
+                pass_fds=held.descriptors if held else (),
             )
         if wait:
             await eventually(

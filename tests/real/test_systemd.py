@@ -30,12 +30,15 @@ def run(*command):
 
 @pytest.mark.parametrize("directory", [UNITS, UNITS / "user"], ids=["system", "user"])
 def test_the_units_verify(directory, tmp_path, monkeypatch):
-    for unit in directory.glob("streamsup.s[eo]*"):
-        # The program has to exist.
-        text = re.sub(r"(?<==)\S+/bin/streamsup", str(INSTALLED), unit.read_text())
+    for unit in directory.glob("*.s[eo]*"):
+        # The programs have to exist.
+        text = re.sub(r"[%/]\S*/streamsup/bin", str(INSTALLED.parent), unit.read_text())
         (tmp_path / unit.name).write_text(text)
     units = sorted(tmp_path.iterdir())
-    assert len(units) == 2
+    assert len(units) == (6 if directory == UNITS else 3)
+    # A template is checked as an instance that is really used.
+    instances = {"streamsup@.": "streamsup@1.", "refuse@.": "refuse@streamsup."}
+    units = [re.sub(r"\w+@\.", lambda m: instances[m[0]], str(unit)) for unit in units]
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     scope = "--system" if directory == UNITS else "--user"
     run(tool("systemd-analyze"), scope, "verify", "--recursive-errors=no", *units)
@@ -44,6 +47,16 @@ def test_the_units_verify(directory, tmp_path, monkeypatch):
 def test_the_system_unit_is_hardened():
     unit = UNITS / "streamsup.service"
     run(tool("systemd-analyze"), "security", "--offline=true", "--threshold=20", unit)
+
+
+def test_a_node_has_the_settings_of_the_system_unit():
+    def settings(name):
+        lines = (UNITS / name).read_text().splitlines()
+        return {line for line in lines if re.match(r"\w+=", line)}
+
+    differences = settings("streamsup.service") ^ settings("streamsup@.service")
+    own = "Description Requires After Also ExecStart ExecReload StateDirectory Sockets NonBlocking"
+    assert {line.partition("=")[0] for line in differences} == set(own.split())
 
 
 def test_sysusers_makes_the_user_and_the_group(tmp_path):

@@ -14,7 +14,10 @@ from supervisor.cli.terminal import STDERR, note, print_json, print_text, write
 @click.command(epilog=options.examples("streamsup serve --config config.toml"))
 @options.config
 @options.listen_socket
-def serve(config: Path | None, socket: Path | None) -> None:
+@click.option(
+    "--state-dir", type=click.Path(path_type=Path), help="Where its state is. [daemon.state_dir]"
+)
+def serve(config: Path | None, socket: Path | None, state_dir: Path | None) -> None:
     """Run the daemon.
 
     SIGHUP reloads the config. SIGTERM or Ctrl-C lets running streams finish, and a second one
@@ -22,7 +25,7 @@ def serve(config: Path | None, socket: Path | None) -> None:
     """
     from supervisor.daemon.process import run_daemon
 
-    run_daemon(config, socket)
+    run_daemon(config, socket, state_dir)
 
 
 @click.command(epilog=options.examples("streamsup check && streamsup reload"))
