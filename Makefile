@@ -4,7 +4,7 @@ BENCH := .cache/bench
 LITELLM := .cache/litellm
 GATEWAYS := .cache/gateways
 
-.PHONY: demo test test-real lint bench faults simulate soak fuzz
+.PHONY: demo test test-real test-systemd lint bench faults simulate soak fuzz
 
 demo: $(VENV)/.installed
 	@$(VENV)/bin/streamsup demo
@@ -15,6 +15,14 @@ test: $(VENV)/.installed-test
 # A real model, real third-party clients, systemd's tools, and the slow tests.
 test-real: $(VENV)/.installed-test $(VENV)/.installed-real
 	$(VENV)/bin/pytest -m real
+
+# The units and the manual's commands, under a real systemd in a virtual machine.
+test-systemd: $(VENV)/.installed-test .cache/systemd/disk.img
+	$(VENV)/bin/pytest -v tests/systemd/checks.py
+
+.cache/systemd/disk.img:
+	mkdir -p $(@D)
+	$(if $(filter 0,$(shell id -u)),,sudo) tests/systemd/build-image.sh $(@D)
 
 lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff check
