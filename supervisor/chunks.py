@@ -143,12 +143,14 @@ class Usage:
 
 @attrs.frozen
 class Timings:
-    """Seconds. `first_token` and `total` count from leaving the queue."""
+    """Seconds. `first_token` and `total` count from leaving the queue. `first_attempt` counts from
+    being accepted, and each attempt's `started` from that."""
 
     queued: float = 0.0
     first_token: float | None = None
     think: float = 0.0
     total: float = 0.0
+    first_attempt: float | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -166,6 +168,7 @@ class AttemptRecord:
     started: float = 0.0
     duration: float = 0.0
     first_token: float | None = None
+    first_answer: float | None = None
     reason: Reason | None = None
     http_status: int | None = None
     request_id: str | None = None

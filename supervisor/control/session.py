@@ -3,10 +3,9 @@
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol
 
 import attrs
-import trio
 
 from supervisor.chunks import encode_lines
 from supervisor.control.lines import LineSocket
@@ -15,14 +14,11 @@ from supervisor.core.tracing import note_caller
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.accepting import Hangups
 from supervisor.request import Request
+from supervisor.service.reports import Reply, Reports, arguments, between
 from supervisor.service.streams import StreamService
-from supervisor.structure import checked, parse_duration, structure, unknown
-
-T = TypeVar("T")
+from supervisor.structure import checked, unknown
 
 PROTOCOL = 1
-
-Reply = dict[str, Any]
 
 # Resident bytes of a connection that waits for a stream.
 _OVERHEAD = 8 * 1024
@@ -41,11 +37,6 @@ class SessionHost(Protocol):
 
     def check_descriptors(self) -> None:
         """Raise `Refused` if a connection cannot be spared for a whole stream."""
-
-
-def _between(low: int, high: int, default: int | None) -> Any:
-    check = attrs.validators.and_(attrs.validators.ge(low), attrs.validators.le(high))
-    return attrs.field(default=default, validator=attrs.validators.optional(check))
 
 
 @attrs.frozen(field_transformer=checked)
@@ -68,31 +59,7 @@ class _Target:
 
 @attrs.frozen(field_transformer=checked)
 class _Attach(_Target):
-    after: int = _between(0, 2**62, 0)
-
-
-@attrs.frozen(field_transformer=checked)
-class _Show:
-    id: str | None = None
-
-
-@attrs.frozen(field_transformer=checked)
-class _Status:
-    limit: int = _between(0, 10_000, 1000)
-
-
-@attrs.frozen(field_transformer=checked)
-class _List:
-    limit: int = _between(1, 1000, 50)
-    before: int | None = _between(0, 2**62, None)
-
-
-@attrs.frozen(field_transformer=checked)
-class _Usage:
-    by: Literal["user", "upstream", "model", "label"] = "upstream"
-    since: float = attrs.field(default=30 * 86400, converter=parse_duration)
-    after: str | None = None
-    every: int | None = _between(1, 2**31, None)
+    after: int = between(0, 2**62, 0)
 
 
 @attrs.frozen(field_transformer=checked)
@@ -111,6 +78,7 @@ class Session:
         self._service = host.service
         self._owner = f"uid:{uid}"
         self._viewer = None if uid in (0, os.geteuid()) else self._owner
+        self._reports = Reports(host.service, self._owner, self._viewer)
 
     async def answer(self, fields: dict[str, Any]) -> None:
         """Raises `Refused` for the caller to report, and `OSError` if the client has gone."""
@@ -125,7 +93,7 @@ class Session:
 
     async def _submit(self, fields: dict[str, Any]) -> Reply | None:
         own = {name: fields.pop(name) for name in attrs.fields_dict(_Submit) if name in fields}
-        options, request = _arguments(own, _Submit), Request.from_json(fields)
+        options, request = arguments(own, _Submit), Request.from_json(fields)
         # Parsed, a request takes many times the memory that is counted for it.
         fields.clear()
         self._host.check_descriptors()
@@ -145,7 +113,7 @@ class Session:
         return None
 
     async def _attach(self, fields: dict[str, Any]) -> None:
-        target = _arguments(fields, _Attach)
+        target = arguments(fields, _Attach)
         self._host.check_descriptors()
         stream = await self._service.find(target.id, self._viewer)
         with (
@@ -155,63 +123,32 @@ class Session:
             await self._lines.relay(chunks, encode_lines)
 
     async def _cancel(self, fields: dict[str, Any]) -> Reply:
-        stream = await self._service.find(_arguments(fields, _Target).id, self._viewer)
+        stream = await self._service.find(arguments(fields, _Target).id, self._viewer)
         await self._service.cancel(stream)
         return {"type": "ok", "id": stream.id}
 
     async def _status(self, fields: dict[str, Any]) -> Reply:
-        supervisor = self._service.supervisor
-        statistics = supervisor.statistics(
-            limit=_arguments(fields, _Status).limit, owner=self._viewer
-        )
-        await trio.lowlevel.checkpoint()
-        return {
-            "type": "status",
+        return await self._reports.status(fields) | {
             "protocol": PROTOCOL,
             "pid": os.getpid(),
             "config": os.fsencode(self._host.config_path).decode(errors="replace"),
-            "draining": supervisor.draining,
             "problems": self._host.problems(),
-            **attrs.asdict(statistics, recurse=False),
         }
 
-    async def _list(self, fields: dict[str, Any]) -> Reply:
-        page = _arguments(fields, _List)
-        records, cursor = await self._service.store.page(self._viewer, page.before, page.limit)
-        return {"type": "list", "streams": records, "next": cursor}
-
-    async def _show(self, fields: dict[str, Any]) -> Reply:
-        if (id := _arguments(fields, _Show).id) is None:
-            id = await self._service.latest(self._owner)
-        stream = await self._service.find(id, self._viewer)
-        return {"type": "stream", **await self._service.describe(stream)}
-
     async def _delete(self, fields: dict[str, Any]) -> Reply:
-        stream = await self._service.find(_arguments(fields, _Target).id, self._viewer)
+        stream = await self._service.find(arguments(fields, _Target).id, self._viewer)
         await self._service.delete(stream)
         return {"type": "ok", "id": stream.id}
 
-    async def _usage(self, fields: dict[str, Any]) -> Reply:
-        query = _arguments(fields, _Usage)
-        groups = await self._service.usage(
-            self._viewer, query.by, query.since, query.after, query.every
-        )
-        return {
-            "type": "usage",
-            "by": query.by,
-            "groups": groups,
-            "budgets": self._service.accounts.budgets(self._viewer),
-        }
-
     async def _price(self, fields: dict[str, Any]) -> Reply:
-        route = _arguments(fields, _Price)
+        route = arguments(fields, _Price)
         rates = rates_for(
             self._service.supervisor.config, route.upstream, route.model, route.params
         )
         return {"type": "price", "rates": rates and rates._asdict()}
 
     async def _reload(self, fields: dict[str, Any]) -> Reply:
-        _arguments(fields, _NoArguments)
+        arguments(fields, _NoArguments)
         if self._viewer is not None:
             raise Refused("forbidden", "only root and the daemon's own user may reload")
         return {"type": "ok", "restart_needed": await self._host.reload()}
@@ -222,17 +159,10 @@ OPERATIONS: dict[str, Callable[[Session, dict[str, Any]], Awaitable[Reply | None
     "attach": Session._attach,
     "cancel": Session._cancel,
     "status": Session._status,
-    "list": Session._list,
-    "show": Session._show,
+    "list": lambda session, fields: session._reports.list(fields),
+    "show": lambda session, fields: session._reports.show(fields),
     "delete": Session._delete,
-    "usage": Session._usage,
+    "usage": lambda session, fields: session._reports.usage(fields),
     "price": Session._price,
     "reload": Session._reload,
 }
-
-
-def _arguments(fields: dict[str, Any], shape: type[T]) -> T:
-    try:
-        return structure(fields, shape)
-    except ValueError as error:
-        raise BadRequest(str(error)) from None

@@ -69,6 +69,7 @@ class Attempt:
         self.started = trio.current_time()
         self.answers_before = self.seat.replica.answers
         self.first_content: float | None = None
+        self.first_answer: float | None = None
         self.status: int | None = None
         self.loop: Loop | None = None
         self.has_hung_up = self.has_events = False
@@ -212,6 +213,7 @@ class Attempt:
             started=self.started - origin,
             duration=trio.current_time() - self.started,
             first_token=self.first_content,
+            first_answer=self.first_answer,
             reason=reason,
             http_status=self.status,
             request_id=next(ids, None),

@@ -8,7 +8,7 @@ from typing import Protocol
 import httpx
 import trio
 
-from supervisor.chunks import Packed
+from supervisor.chunks import AttemptRecord, Packed
 from supervisor.core.attempt import Attempt
 from supervisor.core.clocks import (
     Expiry,
@@ -249,6 +249,9 @@ class Race:
             return "connecting"
         return "answering" if self._answers and self.clocks.thinking is Thinking.NO else "thinking"
 
+    def running(self) -> tuple[AttemptRecord, ...]:
+        return tuple(attempt.record(None, self.origin) for attempt in self._attempts)
+
     def next_named_expiry(self) -> Expiry:
         own = [attempt.clocks.next_expiry() for attempt in self._attempts]
         return min([self.clocks.next_expiry(), *(e for e in own if e[1])], key=lambda e: e[0])
@@ -272,6 +275,8 @@ class Race:
                 self._plan.tap.note(attempt.source)
             if attempt.is_heard and self.first_token is None:
                 self.first_token = clocks.elapsed
+        if attempt.first_answer is None and reply.answers:
+            attempt.first_answer = trio.current_time() - attempt.started
         if not attempt.is_heard:
             return
         if reply.answers and not attempt.is_answering:

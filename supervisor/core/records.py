@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 import attrs
 
-from supervisor.chunks import End
+from supervisor.chunks import AttemptRecord, End, Timings
 from supervisor.config import Upstream
 from supervisor.wire.failures import Failure
 
@@ -134,6 +134,16 @@ class StreamStatus:
     deadline: float | None
     clock: str | None
     blocking_sink: str | None
+
+
+@attrs.frozen
+class StreamProgress:
+    """A live stream so far. `timeline` has the attempts that are over, and `running` the others."""
+
+    status: StreamStatus
+    timeline: tuple[AttemptRecord, ...]
+    running: tuple[AttemptRecord, ...]
+    timings: Timings
 
 
 @attrs.frozen(kw_only=True)

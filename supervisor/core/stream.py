@@ -23,6 +23,7 @@ from supervisor.core.records import (
     Ended,
     Phase,
     Recorder,
+    StreamProgress,
     StreamRecord,
     StreamStatus,
 )
@@ -372,6 +373,22 @@ class StreamTask:
             blocking_sink=self._sinks.blocked_by() if activity == "blocked" else None,
         )
 
+    def progress(self) -> StreamProgress:
+        timeline = tuple(self._recovery.timeline)
+        return StreamProgress(self.status(), timeline, self._race.running(), self._timings())
+
+    def mentions(self, text: str) -> bool:
+        """Whether its id, label, owner or upstream has `text`, which is casefolded."""
+        names = (self.id, self.plan.label, self.plan.owner, self._race.upstream or self._route[0])
+        return text in "\n".join(filter(None, names)).casefold()
+
+    def _timings(self) -> Timings:
+        race, clocks = self._race, self._race.clocks
+        began = _finite(race.origin - self._accepted)
+        return Timings(
+            self._time_queued(), race.first_token, clocks.think_in_all, clocks.elapsed, began
+        )
+
     def _move_to(self, phase: Phase) -> None:
         assert phase in MOVES[self.phase], f"{self.phase} to {phase}"
         self.phase = phase
@@ -394,9 +411,9 @@ class StreamTask:
         return name, self.plan.model_at(name)
 
     def _make_end(self, failure: Failure | None) -> End:
-        recovery, clocks, (upstream, model) = self._recovery, self._race.clocks, self._target()
+        recovery, (upstream, model) = self._recovery, self._target()
         finish, finish_raw = (None, None) if failure else recovery.finish
-        queued, cost = self._time_queued(), recovery.cost
+        cost = recovery.cost
         if failure and (tap := self.plan.tap):
             tap.code, tap.wait = failure.code and self.plan.redact(failure.code), failure.wait
         return End(
@@ -414,7 +431,7 @@ class StreamTask:
             model=model,
             attempts=len(recovery.timeline),
             timeline=tuple(recovery.timeline),
-            timings=Timings(queued, self._race.first_token, clocks.think_in_all, clocks.elapsed),
+            timings=self._timings(),
             sink_errors=self._sinks.errors(),
         )
 

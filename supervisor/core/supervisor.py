@@ -28,6 +28,7 @@ from supervisor.core.records import (
     Recorder,
     SinkTotals,
     Statistics,
+    StreamProgress,
     StreamRecord,
     UpstreamStatus,
     WaitingFor,
@@ -161,15 +162,20 @@ class Supervisor:
         """Streams that were accepted before this keep the sink."""
         del self._sinks[name]
 
-    def statistics(self, *, limit: int | None = None, owner: str | None = None) -> Statistics:
+    def statistics(
+        self, *, limit: int | None = None, owner: str | None = None, search: str = ""
+    ) -> Statistics:
         """A snapshot. It lists running streams first, no more than `limit` in all, and only
-        those of `owner` if one is given."""
+        those of `owner` if one is given, and with `search` in their id, label, owner or upstream.
+        """
         config, scheduler, own = self.config, self._shared.scheduler, self._own_transport
         tasks = [
             task
             for task in (() if limit == 0 else self._streams.values())
             if task.phase is not Phase.ENDED and owner in (None, task.plan.owner)
         ]
+        if search := search.casefold():
+            tasks = [task for task in tasks if task.mentions(search)]
         tasks.sort(key=lambda task: task.phase is Phase.QUEUED)
         queued = scheduler.queued_by_upstream()
         return Statistics(
@@ -271,6 +277,9 @@ class Supervisor:
 
     def record(self, id: str) -> StreamRecord | None:
         return self._streams[id].record() if id in self._streams else None
+
+    def progress(self, id: str) -> StreamProgress | None:
+        return self._streams[id].progress() if id in self._streams else None
 
     def follow(self, id: str, after: int = 0) -> Cursor | None:
         """A cursor that never slows the stream."""

@@ -100,11 +100,15 @@ def _outcome(end: End) -> Attributes:
         attributes["gen_ai.response.model"] = end.model
     if (first_token := end.timings.first_token) is not None:
         attributes["gen_ai.response.time_to_first_chunk"] = first_token
+    if end.cost is not None:
+        attributes["streamsup.cost"] = end.cost
     if usage := end.usage:
         attributes["gen_ai.usage.input_tokens"] = usage.input_tokens
         attributes["gen_ai.usage.output_tokens"] = usage.output_tokens
         if usage.cached_tokens:
             attributes["gen_ai.usage.cache_read.input_tokens"] = usage.cached_tokens
+        if usage.cache_write_tokens:
+            attributes["gen_ai.usage.cache_creation.input_tokens"] = usage.cache_write_tokens
         if usage.reasoning_tokens:
             attributes["gen_ai.usage.reasoning.output_tokens"] = usage.reasoning_tokens
     return attributes

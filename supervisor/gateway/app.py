@@ -13,6 +13,7 @@ from supervisor.errors import Refused
 from supervisor.gateway.access import HOLDER_OF_SECRET, Access, StreamSecrets
 from supervisor.gateway.doors import CHAT, MESSAGES, RESPONSES, Doors
 from supervisor.gateway.exchange import Exchange
+from supervisor.gateway.page import Page
 from supervisor.gateway.problems import Problem
 from supervisor.gateway.streams import Streams
 from supervisor.service.streams import StreamService
@@ -46,7 +47,7 @@ class Gateway:
         self._supervisor = service.supervisor
         self._secrets = secrets
         self._render_metrics = metrics
-        doors, streams = Doors(service), Streams(service, secrets)
+        doors, streams, page = Doors(service), Streams(service, secrets), Page(service)
         self.routes = [
             _Route("POST", "/v1/chat/completions", functools.partial(doors.answer, CHAT)),
             _Route("POST", "/v1/messages", functools.partial(doors.answer, MESSAGES)),
@@ -57,6 +58,11 @@ class Gateway:
             _Route("POST", "/v1/streams", streams.start),
             _Route("GET", "/v1/streams/(?P<id>[^/]+)/events", streams.follow, "token or secret"),
             _Route("DELETE", "/v1/streams/(?P<id>[^/]+)", streams.cancel),
+            _Route("GET", "/v1/streams", page.streams),
+            _Route("GET", "/v1/streams/(?P<id>[^/]+)", page.stream),
+            _Route("GET", "/v1/usage", page.usage),
+            _Route("GET", "/", page.file, "nothing"),
+            _Route("GET", "/static/(?P<name>[^/]+)", page.file, "nothing"),
             _Route("GET", "/metrics", self._metrics, "admin"),
             _Route("GET", "/healthz", self._health, "nothing"),
             _Route("HEAD", "/healthz", self._health, "nothing"),

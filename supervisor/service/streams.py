@@ -3,7 +3,6 @@
 import contextlib
 import hmac
 import re
-import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -146,7 +145,7 @@ class StreamService:
                 await self.store.cancel_queued(stream)
 
     async def describe(self, stream: Record) -> dict[str, Any]:
-        """Its record, with its `request` and `result` so far; each None if it was not kept."""
+        """Its `request` and its `result` so far, each None if it was not kept, and its `end`."""
         result, end = None, stream.end
         if end is None and (live := self.supervisor.record(stream.id)):
             request: bytes | None = live.request
@@ -160,7 +159,7 @@ class StreamService:
                 if stream.kept and end is not None:
                     result, end = await self._read_back(stream.id, end)
         shown = attrs.filters.exclude("end", "opaque", "_conversion")
-        return attrs.asdict(stream, recurse=False) | {
+        return {
             "end": end,
             "request": request and shown_request(request),
             "result": result and attrs.asdict(result, recurse=False, filter=shown),
@@ -176,16 +175,6 @@ class StreamService:
         if stream.end is None:
             raise self._unwritten()
         await self.store.delete(stream.id)
-
-    async def usage(
-        self,
-        viewer: str | None,
-        by: str,
-        seconds: float,
-        after: str | None,
-        every: int | None = None,
-    ) -> list[dict[str, Any]]:
-        return await self.store.usage(viewer, by, time.time() - seconds, after, every)
 
     def _live(self, id: str, viewer: str | None) -> Record | None:
         stream = self.supervisor.record(id)

@@ -30,7 +30,8 @@ def collector():
 async def test_a_retried_stream_is_one_span_with_two_children_and_no_content(door, collector):
     refusal = http_error(503, body="cannot answer a private question")
     env = {"OTEL_EXPORTER_OTLP_HEADERS": "x-team=a%20b", "OTEL_RESOURCE_ATTRIBUTES": "zone=eu"}
-    await door.open([refusal], [say("a private answer"), usage(7, 3)], env=collector.env | env)
+    answer, price = [say("a private answer"), usage(7, 3)], "price = { input = 1e3, output = 1e3 }"
+    await door.open([refusal], answer, extra=price, env=collector.env | env)
     reply = await door.chat(TRACED | {"tracestate": "a=b", "baggage": "user=x"}, messages=SECRET)
     await eventually(lambda: len(collector.spans) == 3)
 
@@ -59,6 +60,7 @@ async def test_a_retried_stream_is_one_span_with_two_children_and_no_content(doo
         "gen_ai.usage.input_tokens": 7,
         "gen_ai.usage.output_tokens": 3,
         "streamsup.id": reply.headers["x-streamsup-id"],
+        "streamsup.cost": pytest.approx(0.01),
         "streamsup.owner": "http",
         "streamsup.upstream": "mock",
         "streamsup.status": "completed",

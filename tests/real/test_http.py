@@ -6,9 +6,7 @@ import http.server
 import itertools
 import json
 import os
-import shutil
 import signal
-import sys
 import threading
 from pathlib import Path
 
@@ -21,29 +19,12 @@ from tests.gateway.conftest import door  # noqa: F401
 from tests.gateway.door import CHAT, TOKEN, events
 from tests.gateway.sdks import open_sdks
 from tests.harness.daemon import eventually
+from tests.real.programs import open_chromium, program
 
 # ruff: noqa: F811 (a test's argument names the imported fixture)
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-CHROMIUM_FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--window-size=900,700",
-    # Chromium refuses to start as root with its sandbox on.
-    *(["--no-sandbox"] if os.geteuid() == 0 else []),
-]
-
-
-def program(name):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return shutil.which(name, path=path) or pytest.skip(f"{name} is not on PATH")
 
 
 async def run_llm(door, model, *arguments):
@@ -141,16 +122,10 @@ class Page:
 
 @pytest.fixture(scope="module")
 def page():
-    webdriver = pytest.importorskip("selenium.webdriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program("chromium")
-    for flag in CHROMIUM_FLAGS:
-        options.add_argument(flag)
-    service = webdriver.ChromeService(program("chromedriver"))
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=EXAMPLES)
     with (
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
-        webdriver.Chrome(options, service) as driver,
+        open_chromium() as driver,
     ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield Page(driver, f"http://127.0.0.1:{server.server_port}")

@@ -22,7 +22,9 @@ def test_the_demo_runs(source, tmp_path):
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
         [target] = tmp_path.glob("*.whl")
         with zipfile.ZipFile(target) as wheel:
-            assert "supervisor/py.typed" in wheel.namelist()
+            assert {"supervisor/py.typed", "supervisor/gateway/static/index.html"} <= set(
+                wheel.namelist()
+            )
     elif (ROOT / ".git").exists():
         target = f"git+{ROOT.as_uri()}"
     else:

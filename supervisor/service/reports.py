@@ -1,0 +1,97 @@
+"""The questions that the socket and the HTTP door both answer: status, list, show and usage."""
+
+import time
+from typing import Any, Literal, TypeVar
+
+import attrs
+import trio
+
+from supervisor.errors import BadRequest
+from supervisor.service.streams import StreamService
+from supervisor.structure import checked, parse_duration, structure
+
+T = TypeVar("T")
+
+Reply = dict[str, Any]
+
+
+def between(low: int, high: int, default: int | None) -> Any:
+    check = attrs.validators.and_(attrs.validators.ge(low), attrs.validators.le(high))
+    return attrs.field(default=default, validator=attrs.validators.optional(check))
+
+
+def arguments(fields: dict[str, Any], shape: type[T]) -> T:
+    try:
+        return structure(fields, shape)
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
+
+
+@attrs.frozen(field_transformer=checked)
+class _Status:
+    limit: int = between(0, 10_000, 1000)
+    search: str = attrs.field(default="", validator=attrs.validators.max_len(256))
+
+
+@attrs.frozen(field_transformer=checked)
+class _List:
+    limit: int = between(1, 1000, 50)
+    before: int | None = between(0, 2**62, None)
+
+
+@attrs.frozen(field_transformer=checked)
+class _Show:
+    id: str | None = None
+    content: bool = True
+
+
+@attrs.frozen(field_transformer=checked)
+class _Usage:
+    by: Literal["user", "upstream", "model", "label"] = "upstream"
+    since: float = attrs.field(default=30 * 86400, converter=parse_duration)
+    after: str | None = None
+    every: int | None = between(1, 2**31, None)
+
+
+@attrs.frozen
+class Reports:
+    """For `owner`, who sees what `viewer` does. Methods take a question's `fields` as they came,
+    and raise `Refused`."""
+
+    _service: StreamService
+    _owner: str
+    _viewer: str | None
+
+    async def status(self, fields: dict[str, Any]) -> Reply:
+        query, supervisor = arguments(fields, _Status), self._service.supervisor
+        found = supervisor.statistics(limit=query.limit, owner=self._viewer, search=query.search)
+        await trio.lowlevel.checkpoint()
+        return {
+            "type": "status",
+            "owner": self._owner,
+            "admin": self._viewer is None,
+            "draining": supervisor.draining,
+            "problems": [problem] if (problem := self._service.store.problem) else [],
+            **attrs.asdict(found, recurse=False),
+        }
+
+    async def list(self, fields: dict[str, Any]) -> Reply:
+        page = arguments(fields, _List)
+        records, cursor = await self._service.store.page(self._viewer, page.before, page.limit)
+        return {"type": "list", "streams": records, "next": cursor}
+
+    async def show(self, fields: dict[str, Any]) -> Reply:
+        query, service = arguments(fields, _Show), self._service
+        id = await service.latest(self._owner) if query.id is None else query.id
+        stream = await service.find(id, self._viewer)
+        progress = None if stream.end else service.supervisor.progress(stream.id)
+        shown = await service.describe(stream) if query.content else {}
+        record = attrs.asdict(stream, recurse=False)
+        return {"type": "stream", **record, "progress": progress, **shown}
+
+    async def usage(self, fields: dict[str, Any]) -> Reply:
+        query, service = arguments(fields, _Usage), self._service
+        since = time.time() - query.since
+        groups = await service.store.usage(self._viewer, query.by, since, query.after, query.every)
+        budgets = service.accounts.budgets(self._viewer)
+        return {"type": "usage", "by": query.by, "groups": groups, "budgets": budgets}
