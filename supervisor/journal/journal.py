@@ -91,7 +91,9 @@ class Journal:
         await self.writer.settle()
         async with self._reporting:
             tally = Tally(owner, by, since, after, every)
-            for start in await self.database.read(tally.steps):
+            while await self.database.read(tally.find_steps):
+                pass
+            for start in tally.steps:
                 await self.database.read(tally.add, start)
             return tally.result()
 

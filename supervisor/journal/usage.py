@@ -1,5 +1,6 @@
 """Adding up tokens and cost, a few records at a time so that other reads can come in between."""
 
+import math
 from sqlite3 import Connection
 from typing import Any, get_args
 
@@ -43,18 +44,28 @@ class Tally:
         if every is not None:
             start = f"printf('%0{_DIGITS}d', CAST(created AS INTEGER) / :every * :every)"
             self._column = f"({start} || ifnull(' ' || {self._column}, ''))"
+        # What to call `add` with, as far as the records created up to that time show.
+        self.steps, self._searched = range(0), math.nextafter(since, -math.inf)
         self._groups: dict[str | None, Figures] = {}
         self._rest: Figures | None = None
         # Once there are too many groups, the last name that is still among them.
         self._last: str | None = None
 
-    def steps(self, db: Connection) -> range:
-        """What to call `add` with."""
-        first, last = db.execute(
-            "SELECT min(n), max(n) FROM streams INDEXED BY by_created WHERE created >= ?",
-            (self._since,),
+    def find_steps(self, db: Connection) -> bool:
+        """Look further for the first record that counts. False once `steps` is settled."""
+        # Records are only nearly in order of creation. Of those created at one time, any that
+        # this passes over come later.
+        limit = 10 * _RECORDS_PER_STEP
+        found, first, latest, last = db.execute(
+            "SELECT count(*), min(n), max(created), (SELECT max(n) FROM streams) FROM ("
+            " SELECT n, created FROM streams INDEXED BY by_created WHERE created > ?"
+            " ORDER BY created LIMIT ?)",
+            (self._searched, limit),
         ).fetchone()
-        return range(0) if first is None else range(first, last + 1, _RECORDS_PER_STEP)
+        if found:
+            self._searched, start = latest, min(first, self.steps.start if self.steps else first)
+            self.steps = range(start, last + 1, _RECORDS_PER_STEP)
+        return bool(found == limit)
 
     def add(self, db: Connection, start: int) -> None:
         name = self._column

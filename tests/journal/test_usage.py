@@ -89,3 +89,11 @@ async def test_spending_and_outcomes_over_time(daemon, mock, monkeypatch):
     assert [line.split()[-1] for line in lines[:3]] == ["COST", "unknown", "$0.026"]
     assert (await streamsup("usage", "--since", "off", "--by", "user")).out.count("$0.026+") == 1
     assert "$0.014" in (await streamsup("show", priced)).out
+
+
+async def test_records_count_in_whatever_order_they_were_created(daemon, mock):
+    await with_labels(daemon, mock, 30_000, "NULL")
+    backwards = "UPDATE streams SET created = created - iif(n <= 5, 7200, n / 1000.0)"
+    execute(daemon.state_dir / "journal.db", backwards)
+    [group] = (await daemon.ask(op="usage", since="1h"))["groups"]
+    assert group["streams"] == 30_001 - 5
