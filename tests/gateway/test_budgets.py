@@ -2,19 +2,21 @@
 
 import calendar
 import contextlib
+import random
 import signal
 import time
 from collections import Counter
 
+import attrs
 import pytest
 import trio
 
-from supervisor import Config, Price, Refused, Request
+from supervisor import Config, Price, Refused, Request, RetryPolicy
 from supervisor.config import Budget, HttpConfig, JournalConfig, KeyConfig
 from supervisor.journal.journal import open_journal
 from supervisor.opening import open_supervisor
 from supervisor.service.streams import StreamService
-from supervisor.testing import MockUpstream, http_error, repeat, say, stall, usage
+from supervisor.testing import MockUpstream, cut, http_error, repeat, say, stall, usage, wait
 from tests.cli.running import streamsup
 from tests.gateway.door import chat_bytes, events, read_until
 from tests.gateway.test_keys import auth, code, key, reload, start
@@ -146,11 +148,16 @@ async def test_a_new_budget_counts_what_was_spent_before_it(door):
 
 
 @contextlib.asynccontextmanager
-async def in_process(home, mock, **limits):
+async def in_process(home, mock, settings=None, **limits):
     """Ann's way to start a stream, at a dollar for each token of an answer."""
     keys = {"ann": KeyConfig(sha256="0" * 64, **limits)}
-    priced = upstream(price=Price(input=0, output=1e6))
-    config = Config(upstreams={"mock": priced}, http=HttpConfig(), keys=keys)
+    priced = attrs.evolve(upstream(price=Price(input=0, output=1e6)), **settings or {})
+    config = Config(
+        upstreams={"mock": priced},
+        retry=RetryPolicy(backoff=0, cooldown_after=999),
+        http=HttpConfig(),
+        keys=keys,
+    )
     async with (
         open_journal(home, JournalConfig()) as journal,
         open_supervisor(config, transport=mock) as sup,
@@ -161,6 +168,7 @@ async def in_process(home, mock, **limits):
             async with service.start(Request(prompt="Hi"), "key:ann", 0) as stream:
                 return await stream.skip_to_end()
 
+        ask.service = service
         yield ask
 
 
@@ -177,6 +185,29 @@ async def test_running_streams_are_ended_together_at_a_tenth_over(home, dollars,
                 nursery.start_soon(run)
     assert ({end.reason for end in ends}, len(mock.requests)) == ({"budget"}, running)
     assert 1.1 <= sum(end.cost for end in ends) / dollars < 1.13
+
+
+async def test_the_ledger_agrees_with_the_ends_through_retries_hedges_and_cancels(home):
+    rng, ends = random.Random(1), []
+    turns = [[http_error(503)], [answer(9), cut()], [wait(0.05), answer(5)], [answer(7), stall()]]
+    mock = MockUpstream(lambda _: rng.choice([*turns, [answer(30), usage(1, 20)]]))
+    hedged = {"url": ["http://a/v1", "http://b/v1"], "hedge_after": 0.01}
+
+    async def run():
+        with trio.move_on_after(rng.uniform(0, 1)):
+            await ask()
+
+    async with in_process(home, mock, hedged, budget=Budget(day=50_000), concurrency=8) as ask:
+        ask.service.supervisor.subscribe(lambda event: ends.append(event.end))
+        async with trio.open_nursery() as nursery:
+            for _ in range(100):
+                nursery.start_soon(run)
+        await ask.service.supervisor.wait_idle()
+        standing = ask.service.store.ledger.standing("key:ann")
+        assert ask.service.supervisor.statistics().queued == 0
+    assert (standing.running, standing.reserved) == (0, 0)
+    assert sum(standing.spent.values()) == pytest.approx(sum(end.cost for end in ends))
+    assert sum(standing.spent.values()) > 0
 
 
 async def test_budgets_and_rates_renew_on_time(home, monkeypatch):
