@@ -172,7 +172,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 # In its own process, as a provider is set once and for all.
 APPLICATION = """
-import json, sys, trio, supervisor
+import asyncio, sys, trio, supervisor, supervisor.aio, supervisor.sync
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
@@ -182,11 +182,13 @@ class Printer(SpanProcessor):
         if span.name != "job":
             raise RuntimeError("a processor's bug")
 
-async def main(url, socket):
-    config = supervisor.Config(
-        upstreams={"mock": supervisor.Upstream(url=url, model="m")},
-        retry=supervisor.RetryPolicy(backoff=0.01),
-    )
+url, socket = sys.argv[1:]
+config = supervisor.Config(
+    upstreams={"mock": supervisor.Upstream(url=url, model="m")},
+    retry=supervisor.RetryPolicy(backoff=0.01),
+)
+
+async def main():
     async with supervisor.open_supervisor(config) as sup, supervisor.connect(socket) as client:
         await sup.complete("untraced")
         trace.set_tracer_provider(provider := TracerProvider())
@@ -195,7 +197,16 @@ async def main(url, socket):
             assert (await sup.complete("a private question")).text == "a"
             await client.complete("through the daemon")
 
-trio.run(main, *sys.argv[1:])
+async def on_asyncio():
+    async with supervisor.aio.open_supervisor(config) as sup:
+        with trace.get_tracer("app").start_as_current_span("job"):
+            await sup.complete("a")
+
+trio.run(main)
+asyncio.run(on_asyncio())
+with supervisor.sync.open_supervisor(config) as sup:
+    with trace.get_tracer("app").start_as_current_span("job"), sup.stream("a") as stream:
+        stream.wait()
 """
 
 
@@ -205,7 +216,10 @@ async def test_the_library_and_its_client_trace_under_the_callers_span(daemon, n
     await daemon.start(url, env=collector.env)
     argv = [sys.executable, "-W", "error", "-c", APPLICATION, f"{url}/v1", daemon.socket]
     done = await trio.run_process(argv, capture_stdout=True, capture_stderr=True)
-    first, second, stream, job = map(json.loads, done.stdout.splitlines())
+    first, second, stream, job, *bridged = map(json.loads, done.stdout.splitlines())
+    assert [span["name"] for span in bridged] == ["attempt mock", "chat m", "job"] * 2
+    for child, parent in (bridged[1:3], bridged[4:6]):
+        assert child["parent_id"] == parent["context"]["span_id"]
 
     assert (stream["name"], stream["kind"]) == ("chat m", "SpanKind.CLIENT")
     assert stream["parent_id"] == job["context"]["span_id"]

@@ -1,5 +1,6 @@
 """The page at `/`, in Chromium."""
 
+import itertools
 import json
 import signal
 
@@ -148,7 +149,12 @@ async def test_markup_stays_text_in_every_view_and_nothing_overflows_a_phone(tab
     lanes = await tab.texts(".timeline li")
     assert [lane.split()[-1] for lane in lanes[1:]] == ["truncated", "completed"]
     stages = "return [...document.querySelectorAll('li:last-child i')].map((i) => i.dataset.tone)"
-    assert {"answering"} <= set(await tab.run(stages)) <= {"connecting", "thinking", "answering"}
+    last = (await door.daemon.ask(op="show", id=ids[0]))["end"]["timeline"][-1]
+    times = itertools.pairwise([0, last["first_token"], last["first_answer"], last["duration"]])
+    names = ("connecting", "thinking", "answering")
+    long_enough = [name for name, (a, b) in zip(names, times, strict=True) if b - a > 0.01]
+    assert long_enough
+    assert set(long_enough) <= set(await tab.run(stages))
     await visit("usage?by=model", ".legend", MARKUP)
     await tab.resize(1200)
 
@@ -234,3 +240,7 @@ async def test_one_of_ten_thousand_live_streams_is_found_and_cancelled(tab, door
     await tab.choose("Cancel stream")
     await tab.wait_for("main", "No live stream matches")
     await tab.wait_for(".tiles", "Queued 9,799")
+    await tab.run("document.querySelector('nav a').focus()")
+    await tab.press(ENTER)
+    await tab.wait_for("main", "Search to find any other")
+    assert await tab.run("return document.querySelector('main input').value") == ""

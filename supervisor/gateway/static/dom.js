@@ -46,5 +46,7 @@ function update(old, fresh) {
     else if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
+  // What is being typed is newer than what was drawn.
+  if (old instanceof HTMLInputElement && old !== document.activeElement) old.value = fresh.value;
   patch(old, fresh);
 }
