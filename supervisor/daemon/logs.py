@@ -17,10 +17,10 @@ from typing import Any
 from supervisor.core.records import Ended
 
 _BACKLOG = 10_000
-# Waking the thread takes the GIL from the streams. So once this many lines have come within twice
-# the pause, it pauses between writes.
+# Waking the thread takes the GIL from the streams. So beyond this many lines in a second, those of
+# streams may wait for the pause.
 _BUSY_LINES = 10
-_PAUSE = 0.05
+_PAUSE = 0.25
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 
 
@@ -40,6 +40,7 @@ class _Handler(logging.Handler):
     def __init__(self, *, journald: bool) -> None:
         super().__init__()
         self.lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self.urgent = threading.Event()
         self._journald = journald
         self._dropped = 0
         self.setFormatter(_Formatter())
@@ -51,6 +52,7 @@ class _Handler(logging.Handler):
             # A Python sink's bad format string must not become its stream's failure.
             text = f"cannot format a message from {record.pathname}:{record.lineno}"
         self._add(record.levelno, text)
+        self.urgent.set()
 
     def log_stream(self, event: Ended) -> None:
         """Not through a logger, whose record would cost a tenth of a short request."""
@@ -83,8 +85,9 @@ class _Handler(logging.Handler):
         recent = collections.deque([-math.inf], _BUSY_LINES)
         lines: list[str | None] = []
         while None not in lines:
-            if time.monotonic() - recent[0] < 2 * _PAUSE:
-                time.sleep(_PAUSE)
+            if time.monotonic() - recent[0] < 1:
+                self.urgent.wait(_PAUSE)
+            self.urgent.clear()
             lines = [self.lines.get()]
             lines += [self.lines.get() for _ in range(self.lines.qsize())]
             recent += [time.monotonic()] * len(lines)
@@ -116,4 +119,5 @@ def log_to_stderr() -> Iterator[Callable[[Ended], None]]:
     finally:
         logging.getLogger().removeHandler(handler)
         handler.lines.put(None)
+        handler.urgent.set()
         thread.join(timeout=2)
