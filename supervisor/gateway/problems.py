@@ -14,6 +14,7 @@ from supervisor.wire.tap import Tap
 
 _STATUS_OF_REFUSAL = {
     "bad_request": 400,
+    "thread_unsupported_request": 400,
     "invalid_token": 401,
     "forbidden": 403,
     "not_found": 404,

@@ -171,10 +171,10 @@ async def test_a_coding_agent_s_messages_suit_a_local_server(door):
             {
                 "role": "user",
                 "content": [
-                    {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+                    {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+                    {"type": "text", "text": "Be brief", **MARK},
                 ],
             },
-            {"role": "user", "content": [{"type": "text", "text": "Be brief", **MARK}]},
         ],
         "tools": [WEATHER["chat"]],
         "tool_choice": "required",

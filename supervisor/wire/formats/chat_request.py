@@ -12,11 +12,11 @@ from supervisor.request import parse_json
 from supervisor.result import Result
 from supervisor.structure import Invalid, checked, expect, structure, unknown, within
 from supervisor.wire.dialect import HINTS, Call, Dialect, Post, overlaid
-from supervisor.wire.formats.state import is_good_id, key_of
+from supervisor.wire.formats.state import call_key, is_good_id
 from supervisor.wire.hints import phrase
 from supervisor.wire.hosts import ANY_ID, host_of
 from supervisor.wire.native import Fields, NativeRequest, Recall, Translation, encoded, field, skim
-from supervisor.wire.payload import UNDECODED, json_or_text
+from supervisor.wire.payload import UNDECODED
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 _NOT_PARAMS = ("model", "stream", "stream_options", "messages", "tools")
@@ -170,7 +170,7 @@ class ChatRequest(NativeRequest):
         states = msgspec.json.encode(result.message["opaque"])
         place = len(skim(self.body, "messages", list[msgspec.Raw]))
         call = result.tool_calls[0]
-        return _call_key(call.id, call.name, call.arguments, place, self.opening()), states
+        return call_key(call.id, call.name, call.arguments, place, self.opening()), states
 
 
 def includes_usage(body: Fields) -> bool:
@@ -180,13 +180,6 @@ def includes_usage(body: Fields) -> bool:
     if options.include_obfuscation:
         raise Invalid("is not supported", "stream_options", "include_obfuscation")
     return bool(options.include_usage)
-
-
-def _call_key(id: str, name: str, arguments: str, place: int, opening: str) -> str:
-    if is_good_id(id):
-        return key_of("call", id)
-    # Other conversations have this id too, and must not be given each other's reasoning.
-    return key_of("call", id, name, json_or_text(arguments), place, opening)
 
 
 def _restore_states(body: Fields, recall: Recall) -> None:
@@ -203,7 +196,7 @@ def _restore_states(body: Fields, recall: Recall) -> None:
             if not is_good_id(call.id):
                 opening = ChatRequest(body=body).opening() if opening is None else opening
                 arguments = str(parse_json(bytes(call.function.arguments)))
-            key = _call_key(call.id, call.function.name, arguments, place, opening or "")
+            key = call_key(call.id, call.function.name, arguments, place, opening or "")
             if states := recall(key):
                 found[place] = states
     if found:

@@ -50,6 +50,8 @@ class History:
             messages = _with_one_system(messages)
         if self.dialect == "openai":
             messages = _with_plain_results(messages)
+        if self.dialect in _TEMPLATED:
+            messages = _with_users_joined(messages)
         for message in messages:
             if states := standing(message.pop("opaque", [])):
                 message["opaque"] = states
@@ -95,6 +97,17 @@ def _with_one_system(messages: list[Message]) -> list[Message]:
     rest = messages[len(opening) :]
     rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
     return [{"role": "system", "content": parts}, *rest] if parts else rest
+
+
+def _with_users_joined(messages: list[Message]) -> list[Message]:
+    """Some templates refuse two user messages in a row, with which agents open a conversation."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1]["role"] == message["role"] == "user":
+            joined[-1]["content"] += message["content"]
+        else:
+            joined.append(message)
+    return joined
 
 
 def _with_plain_results(messages: list[Message]) -> list[Message]:

@@ -8,6 +8,7 @@ import attrs
 import msgspec
 
 from supervisor.config import Upstream
+from supervisor.errors import Refused
 from supervisor.request import parse_json
 from supervisor.structure import Invalid, expect, within
 from supervisor.wire.dialect import present
@@ -84,6 +85,10 @@ class MessagesRequest(NativeRequest):
 
     def translated(self, dialect: str) -> Translation:
         body = {name: parse_json(bytes(value)) for name, value in self.body.items()}
+        if any(thread.get("type") != "create" for thread in objects(body.get("thread"))):
+            # At this code, clients send the whole conversation, of which this is only the end.
+            problem = "thread: this upstream keeps no conversations; send all the messages"
+            raise Refused("thread_unsupported_request", problem)
         history = History(dialect)
         system = within("system", _parts, body.get("system") or [])
         if system := [p for p in system if not p.get("text", "").startswith(_BILLING_LINE)]:

@@ -6,7 +6,12 @@ from typing import Any
 
 from supervisor.chunks import Reasoning
 from supervisor.result import Result
-from supervisor.wire.formats.responses_request import ClientTool, ResponsesRequest, item_key
+from supervisor.wire.formats.responses_request import (
+    ClientTool,
+    ResponsesRequest,
+    item_key,
+    returns_reasoning,
+)
 from supervisor.wire.formats.state import OURS, key_of, mark
 from supervisor.wire.formats.writer import (
     Fault,
@@ -43,7 +48,7 @@ class ResponsesWriter(ReplyWriter):
     def __init__(self, id: str, model: str, created: int) -> None:
         super().__init__(id, model, created)
         self.upstream_id = ""
-        self._may_be_referred_to = True
+        self._may_be_referred_to = self._may_lose_reasoning = True
         # By the name that the upstream knows it by.
         self._tools: Mapping[str, ClientTool] | None = None
         self._request = b""
@@ -55,6 +60,7 @@ class ResponsesWriter(ReplyWriter):
 
     def heed(self, body: Fields) -> None:
         self._may_be_referred_to = field(body, "store", bool) is not False
+        self._may_lose_reasoning = not returns_reasoning(body)
 
     def prepare(self, request: bytes, result: Result) -> None:
         self._request = request
@@ -141,8 +147,15 @@ class ResponsesWriter(ReplyWriter):
         return self.error_event(error) + self._event("response.failed", response=failed)
 
     def issued(self) -> Iterator[tuple[str, bytes]]:
-        items = self.output if self._may_be_referred_to else []
-        return ((item_key(item.get("id")), encode(item)) for item in items)
+        for item in self.output if self._may_be_referred_to else ():
+            yield item_key(item.get("id")), encode(item)
+        # What an upstream of this format wrote is passed on, and so is what returns to it.
+        if self._may_lose_reasoning and self.calls:
+            reasoning = [item for item in self.output if item.get("type") == "reasoning"]
+            calls = [item for item in self.output if item.get("type") == "function_call"]
+            if reasoning and calls:
+                key = ResponsesRequest.decode(self._request).reasoning_key(calls[0])
+                yield key, encode(reasoning)
 
     def _response(self, status: str) -> Json:
         return {
@@ -208,8 +221,10 @@ def _call(tool: ClientTool, arguments: str) -> Json:
     value = json_or_text(arguments) if tool.call != "function_call" else None
     if tool.call == "tool_search_call":
         return {"type": tool.call, "execution": "client", "arguments": value or {}}
-    call = {"type": tool.call, "name": tool.name}
+    call: Json = {"type": tool.call, "name": tool.name}
     call |= {"namespace": tool.namespace} if tool.namespace else {}
+    # Without this, Codex passes the arguments to its other agents as if they were encrypted.
+    call |= {"encrypted_function_args": []} if tool.has_secrets else {}
     if tool.call == "function_call":
         return call | {"arguments": arguments}
     text = value.get("input") if isinstance(value, dict) else None

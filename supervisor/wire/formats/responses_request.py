@@ -13,11 +13,20 @@ from supervisor.request import parse_json
 from supervisor.structure import Invalid, expect, within
 from supervisor.wire.dialect import present
 from supervisor.wire.formats.history import History, Part, function, text_part
-from supervisor.wire.formats.state import OURS, State, items_of, key_of, mark_strangers, opened
+from supervisor.wire.formats.state import (
+    OURS,
+    State,
+    call_key,
+    items_of,
+    key_of,
+    mark_strangers,
+    opened,
+)
 from supervisor.wire.native import Fields, NativeRequest, Recall, Translation, encoded, field, skim
 from supervisor.wire.payload import objects, to_json
 
 _TOKENS = re.compile(rb'("encrypted_content": ?")([\w+/=-]++)')
+_IN_THINK_TAGS = re.compile(r"<(think|thinking)>.*</\1>", re.DOTALL)
 _REFERENCE = b'"item_reference"'
 
 # These name what one upstream has stored.
@@ -42,6 +51,8 @@ class ClientTool(NamedTuple):
     call: str
     name: str
     namespace: str | None = None
+    # Whether it asks for arguments that only OpenAI's API can encrypt.
+    has_secrets: bool = False
 
 
 _TOOL_SEARCH = ClientTool("tool_search_call", "tool_search")
@@ -74,6 +85,8 @@ class ResponsesRequest(NativeRequest):
                 body["input"] = encoded([_recalled(item, recall) for item in items])
         if is_native and "input" in body:
             mark_strangers(body, "input", _TOKENS, upstream, upstreams, recall)
+        elif not returns_reasoning(body):
+            _restore_reasoning(body, recall)
         match field(body, "text", dict):
             case {"format": {"type": "json_schema", "strict": True} as wanted}:
                 fields["schema"] = expect(wanted.get("schema"), dict, "text", "format", "schema")
@@ -101,8 +114,9 @@ class ResponsesRequest(NativeRequest):
         if not isinstance(given := field(self.body, "input", object), list):
             return None
         items: list[Part] = []
-        for is_reply, run in itertools.groupby(objects(given), _is_of_reply):
-            items += self._own_reply(list(run), upstream) if is_reply else run
+        for is_reply, group in itertools.groupby(objects(given), _is_of_reply):
+            run = list(group)
+            items += self._own_reply(run, upstream) if is_reply else run
         return items
 
     def _own_reply(self, reply: list[Part], upstream: str) -> list[Part]:
@@ -148,6 +162,11 @@ class ResponsesRequest(NativeRequest):
         """The tool that each name in a reply stands for."""
         tools = [tool for tool, _ in self._offered() if tool]
         return {tool.name: tool for tool in tools} | {_flat_name(tool): tool for tool in tools}
+
+    def reasoning_key(self, call: Part) -> str:
+        """What to remember the reply's reasoning under, given its first function call."""
+        earlier = _function_calls(objects(field(self.body, "input", object)))
+        return _reasoning_key(call, len(earlier), self.opening())
 
     def _offered(self) -> Iterator[tuple[ClientTool | None, Part]]:
         yield from _tools(field(self.body, "tools", list))
@@ -197,6 +216,8 @@ class ResponsesRequest(NativeRequest):
                 pass
             case {"role": "user" | "system" | "developer" as role, "content": content}:
                 history.add("user" if role == "user" else "system", _parts(content))
+            case {"type": "agent_message", "content": content}:
+                history.add("user", _parts(content))
             case {"type": "function_call" | "custom_tool_call" as kind, "name": str(name)}:
                 name = _flat_name(ClientTool(kind, name, item.get("namespace")))
                 arguments = item.get("arguments")
@@ -206,7 +227,12 @@ class ResponsesRequest(NativeRequest):
             case {"type": "tool_search_call", "execution": "client"}:
                 history.call(item.get("call_id"), _TOOL_SEARCH.name, to_json(item.get("arguments")))
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
-                history.add("tool", _parts(output), tool_call_id=item.get("call_id"))
+                if id := item.get("call_id"):
+                    history.add("tool", _parts(output), tool_call_id=id)
+                else:
+                    # No call asked for it, and no other format has such a result.
+                    origin = text_part(f"Output of the tool {item.get('name')}:")
+                    history.add("user", [origin, *_parts(output)])
             case {"type": "tool_search_output", "execution": "client"}:
                 names = [_flat_name(tool) for tool, _ in _tools(item.get("tools")) if tool]
                 found = text_part(f"Tools that are now available: {', '.join(names) or 'none'}.")
@@ -228,6 +254,39 @@ class ResponsesRequest(NativeRequest):
 
 def item_key(id: object) -> str:
     return key_of("item", id)
+
+
+def returns_reasoning(body: Fields) -> bool:
+    """A client that asks for encrypted reasoning sends it back."""
+    return b"reasoning.encrypted_content" in bytes(body.get("include", b""))
+
+
+def _function_calls(items: list[Part]) -> list[Part]:
+    return [item for item in items if item.get("type") == "function_call"]
+
+
+def _reasoning_key(call: Part, place: int, opening: str) -> str:
+    id, name, arguments = (str(call.get(key)) for key in ("call_id", "name", "arguments"))
+    return key_of("reasoning", call_key(id, name, arguments, place, opening))
+
+
+def _restore_reasoning(body: Fields, recall: Recall) -> None:
+    """Give each reply that has lost its reasoning what is remembered for its first call."""
+    given = field(body, "input", object)
+    if not _function_calls(items := objects(given)) or items != given:
+        return
+    restored: list[Part] = []
+    place, opening = 0, ResponsesRequest(body=body).opening()
+    for _, group in itertools.groupby(items, _is_of_reply):
+        calls = _function_calls(run := list(group))
+        is_bare = calls and all(item.get("type") != "reasoning" for item in run)
+        if is_bare and (known := recall(_reasoning_key(calls[0], place, opening))):
+            # Some clients send its words back in tags, as if the model had said them.
+            said = [item for item in run if not _IN_THINK_TAGS.fullmatch(str(item.get("content")))]
+            run = msgspec.json.decode(known) + said
+        restored += run
+        place += len(calls)
+    body["input"] = encoded(restored)
 
 
 def _name_at(upstream: str, id: str, recall: Recall) -> str:
@@ -256,7 +315,7 @@ def _lose(reference: Mapping[str, Any]) -> None:
 def _is_of_reply(item: Part) -> bool:
     if "role" in item:
         return bool(item["role"] == "assistant")
-    return not str(item.get("type")).endswith(("_output", "_response"))
+    return not str(item.get("type")).endswith(("_output", "_response", "agent_message"))
 
 
 def _is_hosted(item: Part) -> bool:
@@ -307,11 +366,21 @@ def _tools(
             case {"type": "namespace", "name": str(name)} if namespace is None:
                 yield from _tools(fields.get("tools"), name)
             case {"type": "function" | "custom" as kind, "name": str(name)}:
-                yield ClientTool(_CALLS[kind], name, namespace), fields
+                plain = _unencrypted(fields)
+                yield ClientTool(_CALLS[kind], name, namespace, plain is not fields), plain
             case {"type": "tool_search", "execution": "client"}:
                 yield _TOOL_SEARCH, fields
             case _:
                 yield None, fields
+
+
+def _unencrypted(tool: Part) -> Part:
+    match tool:
+        case {"parameters": {"properties": dict(known)} as schema}:
+            secrets = {n: p for n, p in known.items() if isinstance(p, dict) and "encrypted" in p}
+            if plain := {name: _without(part, "encrypted") for name, part in secrets.items()}:
+                return tool | {"parameters": schema | {"properties": known | plain}}
+    return tool
 
 
 def _flat_name(tool: ClientTool) -> str:

@@ -19,6 +19,7 @@ from supervisor.config import Upstream
 from supervisor.errors import BadRequest
 from supervisor.request import parse_json
 from supervisor.wire.native import Fields, Recall
+from supervisor.wire.payload import json_or_text
 
 # In every string of ours, so that one search tells whether a conversation has any.
 OURS = "streamsup1"
@@ -86,6 +87,14 @@ def given_id(id: object) -> object:
 def key_of(*parts: object) -> str:
     """A short key for the memory."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def call_key(id: str, name: str, arguments: str, place: int, opening: str) -> str:
+    """The key for the state that came with a call, at this `place` in a conversation."""
+    if is_good_id(id):
+        return key_of("call", id)
+    # Other conversations have this id too, and must not be given each other's reasoning.
+    return key_of("call", id, name, json_or_text(arguments), place, opening)
 
 
 def token_key(token: str) -> str:
