@@ -3,8 +3,10 @@ VENV ?= .venv
 BENCH := .cache/bench
 LITELLM := .cache/litellm
 GATEWAYS := .cache/gateways
+CLIENTS := .cache/clients
 
-.PHONY: demo test test-real test-systemd lint bench faults simulate soak fuzz
+.PHONY: demo test test-real test-systemd test-clients test-python-clients
+.PHONY: lint bench faults simulate soak fuzz
 
 demo: $(VENV)/.installed
 	@$(VENV)/bin/streamsup demo
@@ -23,6 +25,17 @@ test-systemd: $(VENV)/.installed-test .cache/systemd/disk.img
 .cache/systemd/disk.img:
 	mkdir -p $(@D)
 	$(if $(filter 0,$(shell id -u)),,sudo) tests/systemd/build-image.sh $(@D)
+
+# Third-party clients, in a network namespace that has only loopback. Half of them need Node.js.
+ISOLATED := unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
+	sh -c 'ip link set lo up && exec "$$@"' -
+PYTHON_CLIENTS := $(VENV)/.installed-test $(CLIENTS)/libraries/.installed $(CLIENTS)/aider/.installed
+
+test-clients: $(PYTHON_CLIENTS) $(CLIENTS)/node/.installed
+	$(ISOLATED) $(VENV)/bin/pytest -n 2 -m clients tests/clients
+
+test-python-clients: $(PYTHON_CLIENTS)
+	$(ISOLATED) $(VENV)/bin/pytest -n 2 -m 'clients and not node' tests/clients
 
 lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff check
@@ -75,4 +88,18 @@ $(GATEWAYS)/.installed: | $(GATEWAYS)/bin/python
 
 $(LITELLM)/.installed: | $(LITELLM)/bin/python
 	$(LITELLM)/bin/pip install --quiet 'litellm[proxy]'
+	@touch $@
+
+# aider pins all that it depends on, so it cannot share the libraries' environment.
+$(CLIENTS)/%/.installed: tests/clients/%.txt | $(VENV)/bin/uv
+	$(VENV)/bin/uv venv --quiet --clear --python $(VENV)/bin/python $(@D)
+	$(VENV)/bin/uv pip install --quiet --python $(@D) --requirements $<
+	@touch $@
+
+$(VENV)/bin/uv: | $(VENV)/bin/python
+	$(VENV)/bin/pip install --quiet uv
+
+$(CLIENTS)/node/.installed: tests/clients/package.json
+	install -D -m 644 $< $(@D)/package.json
+	npm install --prefix $(@D) --silent --ignore-scripts --no-package-lock --no-audit --no-fund
 	@touch $@

@@ -27,10 +27,13 @@ class Door:
         self._nursery = nursery
 
     async def open(self, *turns, extra="", http="", daemon="", listen="127.0.0.1:0", **options):
-        self.mock = MockUpstream(*turns)
-        self.upstream_url = await self._nursery.start(self.mock.serve)
+        await self.start_mock(*turns)
         self.configure(extra=extra, http=http, daemon=daemon, listen=listen)
         await self.daemon.start(**options)
+
+    async def start_mock(self, *turns):
+        self.mock = MockUpstream(*turns)
+        self.upstream_url = await self._nursery.start(self.mock.serve)
 
     def configure(self, *, extra="", http="", daemon="", listen="127.0.0.1:0"):
         others = "".join(
