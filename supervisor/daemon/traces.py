@@ -1,7 +1,7 @@
 """The daemon's spans, sent to a collector as OTLP over HTTP. Import this only if they are wanted.
 
-The SDK gives the sampler and the resource. Its spans and exporter are not used: they take three
-times the CPU, wake an idle daemon, and wait for a dead collector at exit.
+The SDK gives the sampler and the resource. Its spans and exporter are not used: they take over
+twice the CPU, wake an idle daemon, and wait for a dead collector at exit.
 """
 
 import contextlib
