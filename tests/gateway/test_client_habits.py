@@ -61,3 +61,16 @@ async def test_reasoning_that_a_responses_client_drops_returns_with_its_call(doo
     assert await reply_as_sent(HELLO) == ["thinking", "Wait.", "tool_use"]
     if id == "call_0":
         assert "thinking" not in await reply_as_sent([{"role": "user", "content": "Another"}])
+
+
+async def test_an_upstream_s_settings_make_up_for_an_agent_s_defaults(door):
+    settings = 'drop_params = ["max_tokens"]\n'
+    await door.start_mock(["Hi."])
+    settings += f'[upstreams.claude]\ndialect = "anthropic"\nurl = "{door.upstream_url}"\n'
+    settings += 'model = "m"\nparams = { cache_control = { type = "ephemeral" } }'
+    door.configure(extra=settings)
+    await door.daemon.start()
+    await post(door, "messages", model="mock", max_tokens=128_000)
+    await post(door, "responses", model="claude")
+    local, claude = (request.json for request in door.mock.requests)
+    assert "max_tokens" not in local and claude["cache_control"] == {"type": "ephemeral"}
