@@ -76,7 +76,9 @@ class Race:
         # Of the attempt that is heard: its answers and thoughts as of the last read.
         self._answers = self._thoughts = 0
         self._may_grow = True
-        self._uncounted = self._earlier_size = self._earlier_resident = 0
+        # Bytes read: those of this run that are counted, the rest, and how many those may be.
+        self._count_after: float = _COUNT_EVERY
+        self._counted = self._uncounted = self._earlier_size = self._earlier_resident = 0
 
     @property
     def last_event(self) -> float | None:
@@ -97,7 +99,7 @@ class Race:
         hedge_after = first.request.endpoint.upstream.hedge_after or math.inf
         self.origin, self._hedge_at = min(self.origin, first.started), first.started + hedge_after
         self.clocks.think_limit = first.request.limits["think"]
-        self._answers = self._thoughts = 0
+        self._answers = self._thoughts = self._counted = 0
         self._runner, self._attempts = runner, [first]
         # With no twin to fear, nothing needs to be held back.
         first.is_heard = hedge_after == math.inf
@@ -216,7 +218,7 @@ class Race:
                 attempt.unheard, batch = attempt.unheard + batch, []
         room = self._log.append(batch) if batch else True
         self._uncounted += size
-        if self._uncounted > _COUNT_EVERY and not self._count(attempt):
+        if self._uncounted > self._count_after and not self._count(attempt):
             return False
         return room
 
@@ -311,12 +313,12 @@ class Race:
                 tariff(0).output,
             )
             attempt.charge_due = tokens + 1e6 * more / rate if rate else math.inf
-        # No read brings more text than it has bytes.
-        safe_bytes = BYTES_PER_TOKEN * (attempt.charge_due - tokens)
-        self._uncounted = int(_COUNT_EVERY - min(_COUNT_EVERY, safe_bytes))
+        bytes_per_token = max(BYTES_PER_TOKEN, self._counted / (tokens or math.inf))
+        self._count_after = min(_COUNT_EVERY, bytes_per_token * (attempt.charge_due - tokens))
 
     def _count(self, attempt: Attempt) -> bool:
         """Count what is held against the limits, and say whether more may be read now."""
+        self._counted += self._uncounted
         limits, reply, self._uncounted = self._plan.config.limits, attempt.reply, 0
         held = self._earlier_resident + reply.resident + attempt.buffered + attempt.source.size
         self._log.count(self._plan.extra_size + held)

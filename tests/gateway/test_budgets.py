@@ -174,7 +174,7 @@ async def in_process(home, mock, settings=None, **limits):
 
 @pytest.mark.parametrize(("dollars", "running"), [(200, 1), (20_000, 5)])
 async def test_running_streams_are_ended_together_at_a_tenth_over(home, dollars, running):
-    mock, ends = MockUpstream([repeat("word" * (dollars // 200), every=0.001)]), []
+    mock, ends = MockUpstream([repeat("word" * (dollars // 200), wait(0.001))]), []
 
     async def run():
         ends.append(await ask())
@@ -184,7 +184,8 @@ async def test_running_streams_are_ended_together_at_a_tenth_over(home, dollars,
             for _ in range(20):
                 nursery.start_soon(run)
     assert ({end.reason for end in ends}, len(mock.requests)) == ({"budget"}, running)
-    assert 1.1 <= sum(end.cost for end in ends) / dollars < 1.13
+    # An event is 0.5% of the budget, and each stream may have had two more.
+    assert 1.1 <= sum(end.cost for end in ends) / dollars < 1.1 + 0.011 * running
 
 
 async def test_the_ledger_agrees_with_the_ends_through_retries_hedges_and_cancels(home):

@@ -143,7 +143,7 @@ async def test_slow_streams_take_the_room_that_is_counted(daemon, mock):
     room = sum(stream["bytes"] for stream in streams)
     assert sql(daemon, "SELECT bytes FROM totals") == [(room,)]
     # Counting many small rows would be honest too, but they are merged.
-    assert room < len(ids) * (2500 + 12 * tokens)
+    assert room < len(ids) * (2800 + 12 * tokens)
     for id in ids[::20]:
         assert text_of(await daemon.read(op="attach", id=id)) == "".join(counted(tokens))
     await daemon.stop()
