@@ -125,7 +125,7 @@ class Race:
         finally:
             for attempt in sorted(self._attempts, key=lambda attempt: attempt.is_heard):
                 self._earlier_size += attempt.reply.size
-                self._earlier_resident += attempt.reply.resident
+                self._earlier_resident += attempt.reply.resident + attempt.source.size
                 runner.retire(attempt, failure)
             self._log.count(self._plan.extra_size + self._earlier_resident)
             self._memory.pass_turn(self._log.id)

@@ -94,7 +94,9 @@ class Doors:
         """The request, the writer of its reply, and whether that is streamed."""
         body = split_fields(await exchange.read_body())
         config, given = self._supervisor.config, exchange.headers
-        recall = functools.partial(self._service.states.recall, exchange.caller.owner)
+        recall = self._service.states.for_request(
+            exchange.caller.owner, config.limits.request_bytes
+        )
         try:
             name = expect(field(body, "model", str), str, "model")
             is_streamed = bool(field(body, "stream", bool))

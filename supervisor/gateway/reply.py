@@ -12,6 +12,8 @@ from supervisor.wire.formats.writer import Json, Relay, ReplyWriter
 from supervisor.wire.tap import Source, Tap
 
 _CONTENT = (Text, Reasoning, Refusal, ToolDelta)
+# Events. A stream that has read ahead of its client can have very many waiting.
+_MOST_AT_ONCE = 4096
 
 
 @attrs.define
@@ -35,7 +37,7 @@ class DoorReply:
         if type(end := batch[-1]) is End:
             return self._ending(end)
         if self._relay is not None and Retry not in map(type, batch):
-            return self._relay.take()
+            return self._relay.take(_MOST_AT_ONCE)
         events: list[bytes] = []
         writer = self._writer
         for chunk in batch:
@@ -49,7 +51,7 @@ class DoorReply:
             elif type(chunk) is Text or isinstance(chunk, Reasoning | Refusal):
                 events += writer.say(chunk.type, chunk.text)
             elif type(chunk) is Opaque:
-                writer.states.append({"upstream": chunk.upstream, "data": chunk.data})
+                writer.keep(chunk)
         return b"".join(events) + (self._relay.take() if self._relay else b"")
 
     def keep_alive(self) -> bytes:
@@ -57,6 +59,7 @@ class DoorReply:
 
     def gather(self, batch: list[Chunk]) -> bool:
         if (sources := self._tap.sources) and sources[-1] is not self._source:
+            self._writer.has_opened, self._writer.upstream_id = False, ""
             self._hear(sources[-1])
         if self._relay is not None:
             self._relay.fold()

@@ -3,6 +3,8 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 
+from supervisor.errors import Refused
+
 # Bytes that an entry takes beyond its value.
 _OVERHEAD = 250
 
@@ -22,6 +24,18 @@ class StateMemory:
             return None
         entries.move_to_end(key)
         return entries[key]
+
+    def for_request(self, owner: str, limit: int) -> Callable[[str], bytes | None]:
+        """`recall`, for a request that may grow by `limit` bytes. One key can be named often."""
+
+        def recall(key: str) -> bytes | None:
+            nonlocal limit
+            value = self.recall(owner, key)
+            if (limit := limit - len(value or b"")) < 0:
+                raise Refused("too_large", "with what it refers to, the request is too large")
+            return value
+
+        return recall
 
     def remember(self, owner: str, key: str, value: bytes) -> None:
         if self.recall(owner, key) is not None:

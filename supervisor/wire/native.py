@@ -14,6 +14,7 @@ from supervisor.request import MAX_REQUEST_VALUES, Request, limit_values, parse_
 from supervisor.structure import Invalid, expect
 from supervisor.wire.dialect import Call, Dialect, Post, merged, overlaid
 from supervisor.wire.hints import names_of, phrase, rejected
+from supervisor.wire.payload import objects
 from supervisor.wire.tap import Tap
 
 T = TypeVar("T")
@@ -22,6 +23,8 @@ T = TypeVar("T")
 Fields = dict[str, msgspec.Raw]
 # Gives what was remembered under a key, if it still is.
 Recall = Callable[[str], bytes | None]
+
+_MOST_FIELDS = 1000
 
 # The hints that lie deep in a request, which has to be rebuilt to be rid of them.
 _DEEP_HINTS = frozenset({"cache_control", "strict", "detail"})
@@ -32,6 +35,11 @@ class Translation(NamedTuple):
 
     request: Request
     dropped: tuple[str, ...] = ()
+
+
+class _Spoken(msgspec.Struct, gc=False):
+    role: str | None = None
+    content: msgspec.Raw = msgspec.Raw(b"null")
 
 
 class _Stored(msgspec.Struct):
@@ -128,16 +136,14 @@ class NativeRequest(Request):
     def opening(self) -> str:
         """The text of the first user message, which is the same in every turn."""
         try:
-            messages = skim(self.body, self.history, list[msgspec.Raw] | str)
+            messages = skim(self.body, self.history, list[_Spoken] | str)
         except Invalid:
             return ""
-        for raw in messages:
-            match raw if isinstance(raw, str) else parse_json(bytes(raw)):
-                case {"role": "user", "content": list(parts)}:
-                    return "".join(str(p.get("text", "")) for p in parts if isinstance(p, dict))
-                case {"role": "user", "content": str(text)} | str(text):
-                    return text
-        return ""
+        first = next((m for m in messages if isinstance(m, str) or m.role == "user"), "")
+        content = first if isinstance(first, str) else parse_json(bytes(first.content))
+        if isinstance(content, str):
+            return content
+        return "".join(str(part.get("text", "")) for part in objects(content))
 
     def mentions(self, keys: Collection[str]) -> bool:
         """Whether any of these keys may occur in the conversation or the tools."""
@@ -177,11 +183,14 @@ def split_fields(data: bytes) -> Fields:
     try:
         if not data.isascii():
             data.decode()
-        return _split(data.removeprefix(codecs.BOM_UTF8))
+        body = _split(data.removeprefix(codecs.BOM_UTF8))
     except (ValueError, RecursionError, msgspec.DecodeError):
         # This has the words for it.
         parse_object(data)
         raise BadRequest("expected one JSON object, in UTF-8") from None
+    if len(body) > _MOST_FIELDS:
+        raise Refused("too_large", f"the request has more than {_MOST_FIELDS} fields")
+    return body
 
 
 _split = msgspec.json.Decoder(Fields).decode
@@ -191,6 +200,11 @@ def field(body: Fields, name: str, kind: type[T]) -> T | None:
     """One field, parsed. None if it is null or absent."""
     value = parse_json(bytes(body[name])) if name in body else None
     return value if value is None or kind is object else expect(value, kind, name)
+
+
+def parsed(body: Fields) -> dict[str, Any]:
+    """All the fields, which are so held to the limit on values together."""
+    return parse_object(msgspec.json.encode(body)) if body else {}
 
 
 def skim(body: Fields, name: str, shape: Any) -> Any:

@@ -12,6 +12,7 @@ import pytest
 
 from supervisor.service.states import StateMemory
 from supervisor.testing import MockUpstream, call_tool, cut, http_error, raw, stall, think
+from supervisor.wire.formats.state import seal
 from tests.gateway.door import HELLO, TOKEN, events
 from tests.gateway.sdks import DOORS, UPSTREAM_OF, WEATHER, open_sdks, post, results_for
 from tests.wire.samples import data
@@ -224,3 +225,25 @@ async def test_a_previous_response_goes_only_to_the_upstream_that_has_it(cast):
     assert (await post(door, "responses", model=model, **again)).status_code == 400
     assert (await post(door, "responses", model=answered["model"], **again)).status_code == 200
     assert json.loads(cast.sent["b"].body)["previous_response_id"] == answered["id"]
+
+
+async def test_a_response_that_was_tried_again_cannot_be_built_on(door):
+    await door.open([think("Hm"), cut()], ["Hi."])
+    fields = {"model": "openai-responses"}
+    last = events((await post(door, "responses", stream=True, **fields)).text)[-1]
+    assert last["type"] == "response.completed"
+    reply = await post(door, "responses", previous_response_id=last["response"]["id"], **fields)
+    assert (reply.status_code, len(door.mock.requests)) == (400, 2)
+
+
+async def test_state_cannot_multiply_a_request(door):
+    await door.open(["x" * 100_000], extra="[limits]\nrequest_bytes = 2000000\n")
+    [item] = (await post(door, "responses", model="mock")).json()["output"]
+    references = [{"type": "item_reference", "id": item["id"]}] * 1000
+    dense = seal([{"upstream": "mock", "data": {"a": [[]] * 50_000}}])
+    blocks = [{"type": "redacted_thinking", "data": dense}] * 5
+    for name, history in [
+        ("responses", references),
+        ("messages", [*HELLO, {"role": "assistant", "content": blocks}, *HELLO]),
+    ]:
+        assert (await post(door, name, history=history, model="anthropic")).status_code == 413

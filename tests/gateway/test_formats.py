@@ -3,13 +3,27 @@
 import functools
 import itertools
 import json
+import os
 
 import pytest
 import trio
 
-from supervisor.testing import call_tool, cut, http_error, raw, say, stall, think, usage
+from supervisor.testing import (
+    MockUpstream,
+    call_tool,
+    cut,
+    http_error,
+    raw,
+    respond,
+    say,
+    stall,
+    think,
+    usage,
+)
+from supervisor.testing.dialects import dialect_for
 from tests.gateway.door import HELLO, TOKEN, events, head, read_until
 from tests.gateway.sdks import (
+    DIALECT_OF,
     DOORS,
     ERRORS,
     PATHS,
@@ -26,6 +40,13 @@ from tests.wire.samples import data
 UPSTREAMS = ("mock", "openai-responses", "anthropic", "gemini", "ollama")
 SIGNATURE = "bW9jayBzaWduYXR1cmU="
 TEXT = 'Grüß "dich"\n\u2028'
+
+# Each format's opening event, and nothing more.
+SAMPLE_OPENINGS = {
+    "openai": data({"id": "doomed", "choices": [{"index": 0, "delta": {"role": "assistant"}}]}),
+    "anthropic": data({"type": "message_start", "message": {"id": "doomed"}}),
+    "openai-responses": data({"type": "response.created", "response": {"id": "doomed"}}),
+}
 
 
 async def test_every_door_has_a_tool_loop_with_every_dialect(door):
@@ -388,7 +409,6 @@ async def test_a_retry_before_any_content_is_invisible(door):
     def turn(request):
         if len(door.mock.requests) % 2 == 0:
             return ["Hi."]
-        # Each format's opening events, and nothing more.
         opening = SAMPLE_OPENINGS[request.dialect]
         return [raw(opening), cut()]
 
@@ -399,8 +419,62 @@ async def test_a_retry_before_any_content_is_invisible(door):
     assert len(door.mock.requests) == 6
 
 
-SAMPLE_OPENINGS = {
-    "openai": data({"id": "doomed", "choices": [{"index": 0, "delta": {"role": "assistant"}}]}),
-    "anthropic": data({"type": "message_start", "message": {"id": "doomed"}}),
-    "openai-responses": data({"type": "response.created", "response": {"id": "doomed"}}),
-}
+@pytest.mark.parametrize("label", ["application/json", "text/event-stream"])
+async def test_an_upstream_that_answers_in_one_piece_is_streamed_all_the_same(door, label):
+    def turn(request):
+        writer = dialect_for(request.path)("id", "m", 0)
+        writer.say("text", "Hi.")
+        writer.call_tool("call_0", "weather", ["{}"])
+        return [respond(content_type=label), raw(json.dumps(writer.whole("tool_calls")).encode())]
+
+    await door.open(turn)
+    async with open_sdks(door.url, TOKEN) as ask:
+        for name, stream in itertools.product(DOORS, (True, False)):
+            heard = await ask(name, UPSTREAM_OF[name], stream=stream)
+            assert (heard.text, [call[1] for call in heard.calls]) == ("Hi.", ["weather"]), name
+
+
+async def test_a_broken_answer_is_continued_or_begun_again_and_a_hedge_is_not_seen(door, nursery):
+    turns = []
+    url = await nursery.start(MockUpstream(lambda request: turns.pop(0)).serve)
+    tables = [
+        f'[upstreams.own-{name}]\ndialect = "{DIALECT_OF[name]}"\nurl = "{url}"\nmodel = "m"\n'
+        f'fallback = ["rescue"]\nprefill = {str(name != "responses").lower()}\n'
+        f'[upstreams.slow-{name}]\ndialect = "{DIALECT_OF[name]}"\nurl = "{url}"\nmodel = "m"\n'
+        f'fallback = ["{UPSTREAM_OF[name]}"]\nhedge_after = "50ms"\n'
+        for name in DOORS
+    ]
+    rescue = f'[upstreams.rescue]\nurl = "{url}"\nmodel = "m"\nprefill = true\n'
+    await door.open(["Twin."], extra="".join(tables) + rescue)
+    async with open_sdks(door.url, TOKEN) as ask:
+        for name in DOORS:
+            for stream in (True, False):
+                turns[:] = [think("Hm."), "One,", cut()], [" two."]
+                headers = {"x-streamsup-recover": "continue"}
+                heard = await ask(name, f"own-{name}", stream=stream, extra_headers=headers)
+                assert (heard.reasoning, heard.text) == ("Hm.", "One, two."), name
+            turns[:] = ["Wrong", cut()], ["Right."]
+            assert (await ask(name, f"own-{name}", stream=False)).text == "Right."
+            turns[:] = [[raw(SAMPLE_OPENINGS[DIALECT_OF[name]]), stall()]]
+            reply = await post(door, name, model=f"slow-{name}", stream=True)
+            assert reply.headers["x-streamsup-upstream"] == UPSTREAM_OF[name]
+            assert "Twin." in reply.text and "doomed" not in reply.text
+
+
+async def test_a_sink_gets_a_passed_request_and_its_reply_in_our_own_terms(door, monkeypatch):
+    (door.daemon.home / "noting.py").write_text(
+        "import json, pathlib\n"
+        "async def note(info, chunks):\n"
+        "    types = [chunk.type async for chunk in chunks]\n"
+        "    path = pathlib.Path(__file__).with_name(info.id)\n"
+        "    path.with_suffix('.part').write_text(json.dumps([info.request.messages, types]))\n"
+        "    path.with_suffix('.part').rename(path)\n"
+    )
+    sink = '[sinks.note]\ntype = "python"\nfunction = "noting:note"\n'
+    monkeypatch.setenv("PYTHONPATH", str(door.daemon.home), prepend=os.pathsep)
+    await door.open(["Hi."], extra=sink)
+    for name in DOORS:
+        reply = await post(door, name, model=UPSTREAM_OF[name], stream=True)
+        noted = door.daemon.home / reply.headers["x-streamsup-id"]
+        await eventually(noted.exists)
+        assert json.loads(noted.read_text()) == [HELLO, ["text", "end"]]

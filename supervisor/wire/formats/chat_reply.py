@@ -35,7 +35,6 @@ class ChatWriter(ReplyWriter):
 
     def __init__(self, id: str, model: str, created: int) -> None:
         super().__init__(id, model, created)
-        self.upstream_id = ""
         self._issued: list[tuple[str, bytes]] = []
         self.includes_usage = True
         # What goes beside the prose and the calls in the message, and beside the finish reason.
@@ -279,7 +278,7 @@ class ChatRelay(Relay):
 
     def hand_over(self) -> list[bytes]:
         prose, self._held_prose, self._held = self._held_prose, [], []
-        return self._reworded(prose)
+        return self.write(prose)
 
     def _learn(self, data: bytes, passed: bytes, text: Packed) -> tuple[bytes, bytes, bytes, bytes]:
         """Note what is around `text`, unless that keeps changing, as OpenAI's padding does."""
@@ -310,13 +309,8 @@ class ChatRelay(Relay):
         return ready
 
     def _reworded(self, made: Iterable[Packed]) -> list[bytes]:
-        events: list[bytes] = []
-        for chunk in made:
-            if isinstance(chunk, _PROSE):
-                events += self.hand_over() if self._held_prose else []
-                kind, text = ("text", chunk) if isinstance(chunk, str) else (chunk.type, chunk.text)
-                events += self.writer.say(kind, text)  # type: ignore[arg-type]
-        return events
+        prose = [chunk for chunk in made if isinstance(chunk, _PROSE)]
+        return (self.hand_over() if prose and self._held_prose else []) + self.write(prose)
 
     def _passed(self, event: _StrictChunk, data: bytes) -> list[bytes]:
         writer, before = self.writer, []

@@ -8,17 +8,27 @@ import attrs
 import msgspec
 
 from supervisor.config import Upstream
-from supervisor.request import parse_json
 from supervisor.result import Result
 from supervisor.structure import Invalid, checked, expect, structure, unknown, within
 from supervisor.wire.dialect import HINTS, Call, Dialect, Post, overlaid
 from supervisor.wire.formats.state import call_key, is_good_id
 from supervisor.wire.hints import phrase
 from supervisor.wire.hosts import ANY_ID, host_of
-from supervisor.wire.native import Fields, NativeRequest, Recall, Translation, encoded, field, skim
+from supervisor.wire.native import (
+    Fields,
+    NativeRequest,
+    Recall,
+    Translation,
+    encoded,
+    field,
+    parsed,
+    skim,
+)
 from supervisor.wire.payload import UNDECODED
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
+# Calls with a weak id take longer to look up, so only those in the latest messages are.
+_MOST_COMPARED = 1000
 _NOT_PARAMS = ("model", "stream", "stream_options", "messages", "tools")
 
 # What these ask for has no place in a stream's chunks. Each has a value that asks for nothing.
@@ -107,8 +117,8 @@ class ChatRequest(NativeRequest):
     def read(
         cls, body: Fields, upstream: str, upstreams: Mapping[str, Upstream], recall: Recall
     ) -> dict[str, Any]:
-        parsed = {name: field(body, name, object) for name in body if name not in _NOT_PARAMS}
-        params, dialect = _without_nulls(parsed), upstreams[upstream].dialect
+        rest = {name: value for name, value in body.items() if name not in _NOT_PARAMS}
+        params, dialect = _without_nulls(parsed(rest)), upstreams[upstream].dialect
         _refuse(params, _UNSUPPORTED, "the supervisor does not support this field")
         if dialect not in ("openai", "openai-responses"):
             _refuse(params, _OPENAI_ONLY, f"the {dialect} dialect cannot express this field")
@@ -125,7 +135,7 @@ class ChatRequest(NativeRequest):
                 raise Invalid("cannot be combined with response_format", *clash)
             params |= more
         kept: Fields = {name: body[name] for name in ("messages", "tools") if name in body}
-        if b'"tool_calls"' in bytes(kept.get("messages", b"")):
+        if "messages" in kept:
             _restore_states(kept, recall)
         return {**fields, "body": kept, "params": params}
 
@@ -182,6 +192,13 @@ def includes_usage(body: Fields) -> bool:
     return bool(options.include_usage)
 
 
+def _string_in(raw: msgspec.Raw) -> str:
+    try:
+        return msgspec.json.decode(raw, type=str)
+    except UNDECODED:
+        return ""
+
+
 def _restore_states(body: Fields, recall: Recall) -> None:
     """Give each message that has lost its `opaque` what is remembered for its first call."""
     try:
@@ -194,8 +211,10 @@ def _restore_states(body: Fields, recall: Recall) -> None:
         if message.tool_calls and not message.opaque:
             call, arguments = message.tool_calls[0], ""
             if not is_good_id(call.id):
+                if place < len(messages) - _MOST_COMPARED:
+                    continue
                 opening = ChatRequest(body=body).opening() if opening is None else opening
-                arguments = str(parse_json(bytes(call.function.arguments)))
+                arguments = _string_in(call.function.arguments)
             key = call_key(call.id, call.function.name, arguments, place, opening or "")
             if states := recall(key):
                 found[place] = states

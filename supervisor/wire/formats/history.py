@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from supervisor.request import Message
-from supervisor.wire.formats.state import State, standing
+from supervisor.wire.formats.state import State, TokenReader, standing
 
 Part = dict[str, Any]
 
@@ -17,8 +17,9 @@ _EFFORTS = {"xhigh": "high", "max": "high"}
 class History:
     """Gathers messages for an upstream of `dialect`. An assistant's pieces in a row make one."""
 
-    def __init__(self, dialect: str) -> None:
+    def __init__(self, dialect: str, first: str) -> None:
         self.dialect = dialect
+        self.tokens = TokenReader(first)
         self._messages: list[Message] = []
         # Of the assistant's message that is being gathered.
         self._characters = 0

@@ -14,8 +14,8 @@ from supervisor.structure import Invalid, expect, within
 from supervisor.wire.dialect import present
 from supervisor.wire.formats.history import History, Part, function, text_part
 from supervisor.wire.formats.messages_reply import TOKEN_FIELDS
-from supervisor.wire.formats.state import OURS, State, given_id, items_of, mark_strangers, opened
-from supervisor.wire.native import Fields, NativeRequest, Recall, Translation, field, skim
+from supervisor.wire.formats.state import OURS, TokenReader, given_id, items_of, mark_strangers
+from supervisor.wire.native import Fields, NativeRequest, Recall, Translation, field, parsed, skim
 from supervisor.wire.payload import objects, to_json
 
 _TOKENS = re.compile(rb'("signature": ?"|"redacted_thinking", ?"data": ?")([\w+/=-]++)')
@@ -59,37 +59,23 @@ class MessagesRequest(NativeRequest):
     def history_for(self, upstream: str) -> list[Any] | None:
         if upstream == self.upstream and OURS.encode() not in bytes(self.body["messages"]):
             return None
-        messages = []
+        messages, tokens = [], TokenReader(str(self.upstream))
         for message in field(self.body, "messages", list) or ():
             match message:
                 case {"role": "assistant", "content": list(blocks)}:
-                    if content := self._own_blocks(objects(blocks), upstream):
+                    if content := _own_blocks(objects(blocks), upstream, tokens):
                         messages.append(message | {"content": content})
                 case _:
                     messages.append(message)
         return messages
 
-    def _own_blocks(self, blocks: list[Part], upstream: str) -> list[Part]:
-        kept: list[Part] = []
-        sealed: list[State] = []
-        for block in blocks:
-            if (name := TOKEN_FIELDS.get(str(block.get("type")))) is None:
-                kept.append(block)
-            elif isinstance(state := opened(block.get(name), str(self.upstream)), list):
-                if None in state:
-                    kept, sealed = [b for b in kept if str(b.get("type")) not in TOKEN_FIELDS], []
-                sealed += state
-            elif state[0] == upstream:
-                kept.append(block | {name: state[1]})
-        return items_of(sealed, upstream) + kept
-
     def translated(self, dialect: str) -> Translation:
-        body = {name: parse_json(bytes(value)) for name, value in self.body.items()}
+        body = parsed(self.body)
         if any(thread.get("type") != "create" for thread in objects(body.get("thread"))):
             # At this code, clients send the whole conversation, of which this is only the end.
             problem = "thread: this upstream keeps no conversations; send all the messages"
             raise Refused("thread_unsupported_request", problem)
-        history = History(dialect)
+        history = History(dialect, str(self.upstream))
         system = within("system", _parts, body.get("system") or [])
         if system := [p for p in system if not p.get("text", "").startswith(_BILLING_LINE)]:
             history.add("system", system)
@@ -150,13 +136,30 @@ class MessagesRequest(NativeRequest):
             case {"type": "compaction", "content": str(summary)} if history.dialect != self.dialect:
                 history.say(text_part(summary))
             case {"type": "thinking" | "redacted_thinking" as kind}:
-                if isinstance(state := opened(block.get(TOKEN_FIELDS[kind]), issuer), list):
+                if isinstance(state := history.tokens.read(block.get(TOKEN_FIELDS[kind])), list):
                     history.keep(state)
                     return
                 issuer, block = state[0], block | {TOKEN_FIELDS[kind]: state[1]}
         # It is thinking, or the work of the server's own tools.
         if history.dialect == self.dialect:
             history.place(issuer, block)
+
+
+def _own_blocks(blocks: list[Part], upstream: str, tokens: TokenReader) -> list[Part]:
+    names = [TOKEN_FIELDS.get(str(block.get("type")), "") for block in blocks]
+    read = tokens.read_reply(block.get(name) for block, name in zip(blocks, names, strict=True))
+    kept = items_of(read, upstream)
+    # The work of a server's own tools is state too. Thinking tells whose.
+    is_own = upstream == tokens.first
+    for block, name, state in zip(blocks, names, read, strict=True):
+        if name:
+            if is_own := isinstance(state, tuple) and state[0] == upstream:
+                kept.append(block | {name: state[1]})
+        elif is_own:
+            kept.append(block)
+        elif block.get("type") in ("text", "tool_use", "compaction"):
+            kept.append({key: value for key, value in block.items() if key != "citations"})
+    return kept
 
 
 def _blocks(content: object) -> list[Part]:

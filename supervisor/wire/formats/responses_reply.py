@@ -47,7 +47,6 @@ class ResponsesWriter(ReplyWriter):
 
     def __init__(self, id: str, model: str, created: int) -> None:
         super().__init__(id, model, created)
-        self.upstream_id = ""
         self._may_be_referred_to = self._may_lose_reasoning = True
         # By the name that the upstream knows it by.
         self._tools: Mapping[str, ClientTool] | None = None
@@ -156,6 +155,9 @@ class ResponsesWriter(ReplyWriter):
             if reasoning and calls:
                 key = ResponsesRequest.decode(self._request).reasoning_key(calls[0])
                 yield key, encode(reasoning)
+        if self._may_be_referred_to and self.upstream_id:
+            # Unless a relay says otherwise, what is stored under this id is a failed attempt.
+            yield key_of("response", self.upstream_id), encode(["", ""])
 
     def _response(self, status: str) -> Json:
         return {

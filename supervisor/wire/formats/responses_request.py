@@ -15,14 +15,22 @@ from supervisor.wire.dialect import present
 from supervisor.wire.formats.history import History, Part, function, text_part
 from supervisor.wire.formats.state import (
     OURS,
-    State,
+    TokenReader,
     call_key,
     items_of,
     key_of,
     mark_strangers,
-    opened,
 )
-from supervisor.wire.native import Fields, NativeRequest, Recall, Translation, encoded, field, skim
+from supervisor.wire.native import (
+    Fields,
+    NativeRequest,
+    Recall,
+    Translation,
+    encoded,
+    field,
+    parsed,
+    skim,
+)
 from supervisor.wire.payload import objects, to_json
 
 _TOKENS = re.compile(rb'("encrypted_content": ?")([\w+/=-]++)')
@@ -114,30 +122,23 @@ class ResponsesRequest(NativeRequest):
         if not isinstance(given := field(self.body, "input", object), list):
             return None
         items: list[Part] = []
-        for is_reply, group in itertools.groupby(objects(given), _is_of_reply):
-            run = list(group)
-            items += self._own_reply(run, upstream) if is_reply else run
+        tokens = TokenReader(str(self.upstream))
+        for is_reply, run in itertools.groupby(objects(given), _is_of_reply):
+            group = list(run)
+            items += self._own_reply(group, upstream, tokens) if is_reply else group
         return items
 
-    def _own_reply(self, reply: list[Part], upstream: str) -> list[Part]:
+    def _own_reply(self, reply: list[Part], upstream: str, tokens: TokenReader) -> list[Part]:
         """One earlier reply, for `upstream`. An id names what one upstream made, and reasoning is
         accepted only along with the id of the item that followed it."""
-        first, sealed = str(self.upstream), list[State]()
-        states = [opened(item.get("encrypted_content"), first) for item in reply]
-        discard = 0
-        for place, state in enumerate(states):
-            if isinstance(state, list):
-                sealed += state
-                discard = place if None in state else discard
-        # The reasoning before that was of a failed attempt.
-        states[:discard] = [[] for _ in range(discard)]
-        restored = items_of(sealed, upstream)
+        states = tokens.read_reply(item.get("encrypted_content") for item in reply)
+        restored = items_of(states, upstream)
         kept: list[Part] = []
         due = [i for i in restored if i.get("type") == "reasoning" and i.get("encrypted_content")]
         ids: dict[str, list[object]] = {}
         for item in reversed(restored):
             ids.setdefault(str(item.get("type")), []).append(item.get("id"))
-        is_own = upstream == first
+        is_own = upstream == tokens.first
         for item, state in zip(reply, states, strict=True):
             kind = item.get("type")
             if kind in ("reasoning", "compaction"):
@@ -175,11 +176,11 @@ class ResponsesRequest(NativeRequest):
                 yield from _tools(item.get("tools"))
 
     def translated(self, dialect: str) -> Translation:
-        body = {name: parse_json(bytes(value)) for name, value in self.body.items()}
+        body = parsed(self.body)
         for name in _STORED:
             if body.get(name):
                 raise Invalid("cannot be translated", name)
-        history, given = History(dialect), body.get("input")
+        history, given = History(dialect, str(self.upstream)), body.get("input")
         if body.get("instructions"):
             history.add("system", within("instructions", _parts, body["instructions"]))
         items = [{"role": "user", "content": given}] if isinstance(given, str) else given
@@ -238,7 +239,7 @@ class ResponsesRequest(NativeRequest):
                 found = text_part(f"Tools that are now available: {', '.join(names) or 'none'}.")
                 history.add("tool", [found], tool_call_id=item.get("call_id"))
             case {"type": "reasoning"}:
-                state = opened(item.get("encrypted_content"), str(self.upstream))
+                state = history.tokens.read(item.get("encrypted_content"))
                 if isinstance(state, list):
                     history.keep(state)
                 elif history.dialect == self.dialect:

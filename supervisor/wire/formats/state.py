@@ -10,20 +10,26 @@ A format has a field for such state, such as a thinking block's `signature`. It 
 import base64
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import attrs
 import msgspec
 
 from supervisor.config import Upstream
-from supervisor.errors import BadRequest
-from supervisor.request import parse_json
+from supervisor.errors import BadRequest, Refused
+from supervisor.request import MAX_REQUEST_VALUES
+from supervisor.structure import punctuation
 from supervisor.wire.native import Fields, Recall
 from supervisor.wire.payload import json_or_text
 
 # In every string of ours, so that one search tells whether a conversation has any.
 OURS = "streamsup1"
 _MARKED, _SEALED, _CALL_ID = f"{OURS}m", f"{OURS}s", f"toolu_{OURS}"
+
+_MOST_TOKENS = 20_000
+# Characters of arguments that are parsed to tell two calls apart.
+_LONGEST_COMPARED = 1000
 
 # An `opaque` entry of a message. None says that those before it were of a discarded attempt.
 State = dict[str, Any] | None
@@ -40,18 +46,37 @@ def seal(states: list[State]) -> str:
     return _SEALED + _pack(msgspec.json.encode(states))
 
 
-def opened(token: object, first: str) -> tuple[str, str] | list[State]:
-    """The issuer of `token` and what it issued; or else the states that it seals."""
-    token = token if isinstance(token, str) else ""
-    try:
-        if token.startswith(_MARKED):
-            name, _, token = token.removeprefix(_MARKED).partition("_")
-            return bytes.fromhex(name).decode(), token
-        if token.startswith(_SEALED):
-            return msgspec.convert(parse_json(_unpack(token.removeprefix(_SEALED))), list[State])
-    except (ValueError, msgspec.ValidationError):
-        raise BadRequest("a signature or encrypted_content is not as it was issued") from None
-    return first, token
+@attrs.define
+class TokenReader:
+    """Reads the state in one request, whose upstream is `first`."""
+
+    first: str
+    # What is sealed counts against a limit of its own, since it hides from the request's.
+    _values: int = 0
+
+    def read(self, token: object) -> tuple[str, str] | list[State]:
+        """The issuer of `token` and what it issued; or else the states that it seals."""
+        token = token if isinstance(token, str) else ""
+        try:
+            if token.startswith(_MARKED):
+                name, _, token = token.removeprefix(_MARKED).partition("_")
+                return bytes.fromhex(name).decode(), token
+            if not token.startswith(_SEALED):
+                return self.first, token
+            data = _unpack(token.removeprefix(_SEALED))
+            self._values += len(punctuation(data)[0])
+            if self._values > MAX_REQUEST_VALUES:
+                raise Refused("too_large", "the request's opaque state holds too many values")
+            return msgspec.json.decode(data, type=list[State])
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            raise BadRequest("a signature or encrypted_content is not as it was issued") from None
+
+    def read_reply(self, tokens: Iterable[object]) -> list[tuple[str, str] | list[State]]:
+        """Those of one reply. Any that a failed attempt left become an empty seal."""
+        read = list(map(self.read, tokens))
+        seals = ((n, states) for n, states in enumerate(read) if isinstance(states, list))
+        discard = max((n for n, states in seals if None in states), default=0)
+        return [*([] for _ in range(discard)), *read[discard:]]
 
 
 def standing(states: list[State]) -> list[dict[str, Any]]:
@@ -60,10 +85,10 @@ def standing(states: list[State]) -> list[dict[str, Any]]:
     return [state for state in states[start:] if state]
 
 
-def items_of(states: list[State], upstream: str) -> list[dict[str, Any]]:
-    """The blocks or items among `states` that `upstream` issued."""
+def items_of(read: Iterable[object], upstream: str) -> list[dict[str, Any]]:
+    """The blocks or items that `upstream` issued, among those that were sealed in one reply."""
     items = []
-    for state in standing(states):
+    for state in standing([s for states in read if isinstance(states, list) for s in states]):
         match state:
             case {"upstream": issuer, "data": {"item": dict(item)}} if issuer == upstream:
                 items.append(item)
@@ -92,9 +117,10 @@ def key_of(*parts: object) -> str:
 def call_key(id: str, name: str, arguments: str, place: int, opening: str) -> str:
     """The key for the state that came with a call, at this `place` in a conversation."""
     if is_good_id(id):
-        return key_of("call", id)
+        return f"call {id}"
     # Other conversations have this id too, and must not be given each other's reasoning.
-    return key_of("call", id, name, json_or_text(arguments), place, opening)
+    value = json_or_text(arguments) if len(arguments) <= _LONGEST_COMPARED else None
+    return key_of("call", id, name, value, place, opening)
 
 
 def token_key(token: str) -> str:
@@ -121,7 +147,7 @@ def mark_strangers(
         issuer = (recall(token_key(token)) or first.encode()).decode()
         return found[0] if issuer == first else found[1] + mark(issuer, token).encode()
 
-    body[history] = msgspec.Raw(pattern.sub(marked, bytes(body[history])))
+    body[history] = msgspec.Raw(pattern.sub(marked, bytes(body[history]), _MOST_TOKENS))
 
 
 def _pack(data: bytes) -> str:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Protocol
 import attrs
 import msgspec
 
-from supervisor.chunks import Citation, ToolCall, Usage
+from supervisor.chunks import Citation, Opaque, Packed, Reasoning, Refusal, ToolCall, Usage
 from supervisor.result import Result
 from supervisor.wire.formats.state import State, seal, token_key
 from supervisor.wire.native import Fields
@@ -83,6 +83,8 @@ class ReplyWriter(abc.ABC):
 
     def __init__(self, id: str, model: str, created: int) -> None:
         self.id, self.model, self.created = id, model, created
+        # The id that the client has been given in place of ours, if any.
+        self.upstream_id = ""
         self.usage: Usage | None = None
         self.blocks: list[ReplyBlock] = []
         self.has_opened = False
@@ -108,6 +110,9 @@ class ReplyWriter(abc.ABC):
         for fragment in block.pieces:
             events += self.delta(block, str(fragment))
         return events
+
+    def keep(self, state: Opaque) -> None:
+        self.states.append({"upstream": state.upstream, "data": state.data})
 
     def discard(self, retry: object) -> list[bytes]:
         """The reasoning so far was of an attempt that failed. It cannot be taken back, but its
@@ -137,7 +142,8 @@ class ReplyWriter(abc.ABC):
 
     def whole_of(self, result: Result) -> Json:
         """The reply to a stream that has completed, in one piece."""
-        self.states = [{"upstream": c.upstream, "data": c.data} for c in result.opaque]
+        for state in result.opaque:
+            self.keep(state)
         prose: list[tuple[Prose, str]] = [
             ("reasoning", result.reasoning),
             ("refusal", result.refusal),
@@ -268,13 +274,26 @@ class Relay(abc.ABC):
         # Only the first upstream's state goes out untouched.
         self.is_first = is_first
 
-    def take(self) -> bytes:
-        """The events that may go out now."""
-        events, self.source.events = self.source.events, []
-        data = b"".join(self.sort(events or []))
-        if not self.is_holding:
+    def take(self, most: int | None = None) -> bytes:
+        """The events that may go out now, from the `most` oldest."""
+        waiting = self.source.events or []
+        data = b"".join(self.sort(waiting[:most]))
+        del waiting[:most]
+        if not (waiting or self.is_holding):
             self.source.size = 0
         return data
+
+    def write(self, made: Iterable[Packed]) -> list[bytes]:
+        """Have the writer say what was read from an event which cannot pass."""
+        events: list[bytes] = []
+        for chunk in made:
+            if isinstance(chunk, str):
+                events += self.writer.say("text", chunk)
+            elif isinstance(chunk, Reasoning | Refusal):
+                events += self.writer.say(chunk.type, chunk.text)
+            elif isinstance(chunk, Opaque):
+                self.writer.keep(chunk)
+        return events
 
     def fold(self) -> None:
         """Take the events for a reply in one piece, in place of `take`."""
@@ -332,7 +351,10 @@ class TypedRelay(Relay):
                 (held or ready).append(b"event: %b\ndata: %b\n\n" % (name, data))
                 self.said += made
                 self.last_delta = data
-            elif event := parse_event(data):
+            elif (event := parse_event(data)) is None or event["type"] == "message":
+                # It may be a whole reply, which came without being labelled as one.
+                ready += self.write(made)
+            else:
                 self.said += made
                 must_wait = self.must_wait(event)
                 edited = self.edit(event, is_seen=not (held or must_wait))
