@@ -86,6 +86,7 @@ class Attempt:
         self._guard = LoopGuard(request.repetition) if request.repetition else None
         self._headers: dict[str, str] = {}
         self._error: Exception | None = None
+        self._failure: Failure | None = None
         self._broken_by: str | None = None
         self._is_concluded = self._was_sent = False
         self._charged = 0.0
@@ -159,15 +160,15 @@ class Attempt:
         try:
             if error is not None:
                 raise error
-            if not self._is_concluded:
+            if not (self._is_concluded or self._failure):
                 self._is_concluded = True
                 self._complete()
         except Failure as failure:
             self._advise(failure)
-            return failure.bare()
+            self._failure = failure.bare()
         finally:
             del error
-        return None
+        return self._failure
 
     def is_billed(self, reason: Reason | None) -> bool:
         """Whether the upstream may have set to work on it. Nobody charges for a refusal."""

@@ -28,7 +28,6 @@ class Situation:
     tries: int = 1
     cooling: bool = False
     has_other_replica: bool = False
-    was_unreachable: bool = False
     # Whether its replica lacked the key, the model or the path, and another is yet to be asked.
     may_suit_other_replica: bool = False
     # Whether the request itself is at fault, or only stood too long in the server's own queue.
@@ -143,9 +142,7 @@ def _try_again(
     is_elsewhere = now.has_other_replica and failure.cause != "rate_limit"
     delay = 0.0 if is_elsewhere else wait_after(failure, now.tries, policy, jitter)
     # Better to wait for a replica that is busy than to spend every attempt on this one.
-    again = functools.partial(
-        NextAttempt, only_other_replicas=now.was_unreachable and now.has_other_replica
-    )
+    again = functools.partial(NextAttempt, only_other_replicas=is_elsewhere)
     moves_on = now.cooling or (failure.reason in _MOVE_ON and not now.has_other_replica)
     if (
         failure.transient

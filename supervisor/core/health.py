@@ -68,6 +68,10 @@ class Outage:
             witnesses = {Sign.SURE: 1, Sign.LIKELY: 2}.get(sign, max(2, policy.cooldown_after))
             self.is_proven = len(self._streams) >= witnesses
 
+    def patience_ends(self, accepted: float, max_outage: float) -> float:
+        """A stream that came late waits as long as the others did."""
+        return max(self.began, accepted) + max_outage
+
 
 class Replica:
     """Owns the health and the load of one server."""
@@ -102,11 +106,11 @@ class Replica:
     def is_ailing(self, now: float) -> bool:
         return self.outage is not None and now < self.outage.last_failure + _MEMORY
 
-    def paused_until(self, max_outage: float) -> float:
+    def paused_until(self, accepted: float, max_outage: float) -> float:
         """Until when those who can wait out an outage leave this server to one probe at a time."""
         outage = self.outage
         is_out = self.state == "down" and outage is not None and outage.is_proven
-        return outage.began + max_outage if outage and is_out else -math.inf
+        return outage.patience_ends(accepted, max_outage) if outage and is_out else -math.inf
 
     def note_answer(self, started: float, waited: float) -> None:
         """An attempt has had its first content."""

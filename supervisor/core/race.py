@@ -42,6 +42,9 @@ class Runner(Protocol):
     async def check(self, answer: str) -> Failure | None:
         """Judge a whole answer by the request's schema."""
 
+    def is_to_blame(self, attempt: Attempt, failure: Failure) -> bool:
+        """Whether the request's own mistake is why it failed."""
+
     def retire(self, attempt: Attempt, failure: Failure | None) -> None:
         """Record the end of an attempt, and give up its seat."""
 
@@ -161,11 +164,14 @@ class Race:
                     return twin
 
     def _judge_hung_up_twins(self, runner: Runner) -> None:
-        """One that failed or lost is retired. One that is whole with no content has won."""
+        """One that failed or lost is retired. One that is whole with no content has won, and so
+        has one that found a mistake in the request, which a fallback's answer would hide."""
         for attempt in [attempt for attempt in self._attempts if attempt.has_hung_up]:
             if len(self._attempts) == 1 or attempt.is_heard:
                 continue
-            if failure := attempt.conclude():
+            failure, upstreams = attempt.conclude(), {a.seat.upstream for a in self._attempts}
+            is_open = len(upstreams) > 1 and not any(other.is_heard for other in self._attempts)
+            if failure and not (is_open and runner.is_to_blame(attempt, failure)):
                 self._attempts.remove(attempt)
                 runner.retire(attempt, failure)
             else:

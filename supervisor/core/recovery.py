@@ -29,7 +29,6 @@ class _Setback:
     was_probe: bool
     had_content: bool
     was_crowded_out: bool
-    was_unreachable: bool
     was_unsuited: bool
     is_own_mistake: bool
     sign: Sign
@@ -69,6 +68,7 @@ class Recovery:
         self._why_cut = ""
         self._has_unknown_cost = False
         self._id = id
+        self.accepted = trio.current_time()
         self._plan = plan
         self._scheduler = scheduler
         self._handover = plan.handover
@@ -196,7 +196,6 @@ class Recovery:
             tries=self._tries(name),
             cooling=self.last_replica is not None and is_passed_over(name),
             has_other_replica="up" in states,
-            was_unreachable=last.was_unreachable,
             may_suit_other_replica=(
                 last.was_unsuited and not self.continues and bool(states - {"down"})
             ),
@@ -259,9 +258,13 @@ class Recovery:
             return False
         if outage.is_over:
             return outage.is_proven
-        # With no other witness, the server's word will do.
-        is_believed = outage.is_proven or (last.sign is Sign.LIKELY and not self._is_suspect(name))
-        return is_believed and now < outage.began + max_outage
+        # With no other witness, the server's word will do. So will a queue that has yet to find
+        # out, if nobody has been answered since this stream first failed.
+        is_likely = last.sign is Sign.LIKELY or (
+            setbacks[0].outage is outage and self._scheduler.is_awaited(name)
+        )
+        is_believed = outage.is_proven or (is_likely and not self._is_suspect(name))
+        return is_believed and now < outage.patience_ends(self.accepted, max_outage)
 
     def _report(self, attempt: Attempt, failure: Failure) -> _Setback:
         """Tell the upstream's other streams. One request's own timeout or mistake says nothing
@@ -308,16 +311,15 @@ class Recovery:
             was_probe=seat.is_probe,
             had_content=attempt.first_content is not None,
             was_crowded_out=was_crowded_out,
-            was_unreachable=attempt.was_unreachable,
             was_unsuited=attempt.status in (401, 403, 404, 405) and not failure.transient,
-            is_own_mistake=self._blames_request(attempt, failure),
+            is_own_mistake=self.blames_request(attempt, failure),
             sign=sign,
             outage=outage,
             pace=pace,
             wait=wait,
         )
 
-    def _blames_request(self, attempt: Attempt, failure: Failure) -> bool:
+    def blames_request(self, attempt: Attempt, failure: Failure) -> bool:
         """What a fallback refuses may be its own shortcoming, and so may a wrong URL or model."""
         if failure.cause != "request" or attempt.seat.upstream != self._plan.first:
             return False

@@ -64,12 +64,16 @@ class Place:
     demand: Demand
     # The memory that it needs to run.
     size: int
+    # When its stream was accepted.
+    accepted: float
     conversation: Hashable = None
     # A replica that it has just tried, or is trying.
     avoid: Replica | None = None
     # Only one that had to line up has this to wait for.
     granted: trio.Event | None = None
     line: Demand | None = None
+    # Orders one owner's places across lines.
+    rank: int = 0
     seat: "Seat | None" = None
     is_held: bool = False
     is_seated: bool = False
@@ -169,8 +173,7 @@ class Scheduler:
         self._is_granting = False
         self._probe_point = 0.0
         # Within a line, owners take turns. Each owner's places are in order.
-        self._lines: OrderedDict[Demand, OrderedDict[str | None, OrderedDict[Place, None]]]
-        self._lines = OrderedDict()
+        self._lines: dict[Demand, OrderedDict[str | None, OrderedDict[Place, None]]] = {}
         self._lengths: Counter[Demand] = Counter()
         # Between lines too: of the owners at their heads, the one with the lowest ticket is next.
         self._tickets: dict[str | None, int] = {}
@@ -264,6 +267,9 @@ class Scheduler:
             return True
         return all(limiter.health(url, demand.scope).is_cooling(now) for url in target.urls)
 
+    def is_awaited(self, name: str) -> bool:
+        return any(line.targets[0].name == name for line in self._lines)
+
     def waiting_for(self, place: Place) -> tuple[str, WaitingFor | None]:
         """The upstream that `place` is at or would go to, and what it is waiting for."""
         if place.seat is not None:
@@ -308,7 +314,8 @@ class Scheduler:
     def _grant_one(self, now: float) -> bool:
         waits = []
         heads = [(self._first_in(line), line) for line in self._lines]
-        for place, line in sorted(heads, key=lambda head: self._tickets[head[0].owner]):
+        heads.sort(key=lambda head: (self._tickets[head[0].owner], head[0].rank))
+        for place, line in heads:
             if (own_line := self._line_for(place)) != line:
                 self._step_out(place, line)
                 self._line_up(place, own_line, in_front=False)
@@ -319,7 +326,6 @@ class Scheduler:
                 continue
             if choice.is_probe and place.demand.max_outage:
                 place, choice = self._choose_probe(place, line, choice, now)
-            self._lines.move_to_end(line)
             for owners in self._lines.values():
                 if place.owner in owners:
                     owners.move_to_end(place.owner)
@@ -395,7 +401,7 @@ class Scheduler:
         reason: WaitingFor = "outage"
         for number, url, replica, health in options:
             is_down = health.state == "down"
-            if is_down and (usable_at := _usable_at(health, place.demand, is_any_well)) > now:
+            if is_down and (usable_at := _usable_at(health, place, is_any_well)) > now:
                 until = min(until, usable_at)
             elif replica.active + 1 > min(limiter.concurrency, replica.window):
                 reason = "concurrency"
@@ -468,7 +474,9 @@ class Scheduler:
         places.move_to_end(place, last=not in_front)
         self._lengths[line] += 1
         self.queue.add(place.owner, 1)
-        self._tickets.setdefault(place.owner, next(self._next_ticket))
+        ticket = next(self._next_ticket)
+        place.rank = -ticket if in_front else ticket
+        self._tickets.setdefault(place.owner, ticket)
 
     def _step_out(self, place: Place, line: Demand) -> None:
         owners, place.line = self._lines[line], None
@@ -482,8 +490,8 @@ class Scheduler:
             del self._tickets[place.owner]
 
 
-def _usable_at(down: Replica, demand: Demand, is_any_well: bool) -> float:
+def _usable_at(down: Replica, place: Place, is_any_well: bool) -> float:
     """From when a replica that is down may be tried. It gets one probe at a time."""
     if is_any_well:
         return math.inf if down.probes else max(down.cool_until, down.probe_at)
-    return min(down.paused_until(demand.max_outage), down.next_probe())
+    return min(down.paused_until(place.accepted, place.demand.max_outage), down.next_probe())

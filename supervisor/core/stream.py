@@ -74,7 +74,6 @@ class StreamTask:
         self._sinks = StreamSinks(sinks, self.log, self.abort)
         self._race = Race(plan, self.log, self._sinks, shared.scheduler, shared.memory)
         self._recovery = Recovery(id, plan, shared.scheduler)
-        self._accepted = trio.current_time()
         self._may_withdraw = False
         self._conversion: Conversion | None = None
         self._span: tracing.Span | None = None
@@ -206,6 +205,9 @@ class StreamTask:
             return invalid(self._conversion.problem)
         return failure
 
+    def is_to_blame(self, attempt: Attempt, failure: Failure) -> bool:
+        return not failure.transient and self._recovery.blames_request(attempt, failure)
+
     def retire(self, attempt: Attempt, failure: Failure | None) -> None:
         self._recovery.note(attempt, self._aborted or failure, self._race.origin)
         self._shared.scheduler.leave(attempt.place, keep_slot=True)
@@ -234,6 +236,7 @@ class StreamTask:
             demand=plan.demand(route, self._recovery.excluded),
             # The socket holds a copy of the request while it is being sent.
             size=RUNNING_OVERHEAD + len(plan.encoded),
+            accepted=self._recovery.accepted,
             conversation=plan.conversation,
             avoid=self._recovery.last_replica,
         )
@@ -354,6 +357,8 @@ class StreamTask:
             Phase.BACKOFF: "backoff",
         }
         activity = activities.get(self.phase, "blocked")
+        blocker = self._sinks.blocked_by() if activity == "blocked" else None
+        is_short = self.phase is Phase.ATTEMPTING and activity == "blocked" and not blocker
         return StreamStatus(
             id=self.id,
             owner=self.plan.owner,
@@ -362,15 +367,17 @@ class StreamTask:
             upstream=upstream,
             model=model,
             phase=activity,
-            waiting_for=self._shared.scheduler.waiting_for(self._place)[1],
-            age=now - self._accepted,
+            waiting_for="memory"
+            if is_short
+            else self._shared.scheduler.waiting_for(self._place)[1],
+            age=now - self._recovery.accepted,
             seq=len(self.log.items) + (self.log.end is not None),
             last_event=None if race.last_event is None else now - race.last_event,
             think=race.clocks.think_spent,
             think_limit=_finite(race.clocks.think_limit),
             deadline=_finite(max(0.0, deadline - now)),
             clock=clock if deadline < math.inf else None,
-            blocking_sink=self._sinks.blocked_by() if activity == "blocked" else None,
+            blocking_sink=blocker,
         )
 
     def progress(self) -> StreamProgress:
@@ -384,7 +391,7 @@ class StreamTask:
 
     def _timings(self) -> Timings:
         race, clocks = self._race, self._race.clocks
-        began = _finite(race.origin - self._accepted)
+        began = _finite(race.origin - self._recovery.accepted)
         return Timings(
             self._time_queued(), race.first_token, clocks.think_in_all, clocks.elapsed, began
         )
@@ -397,7 +404,7 @@ class StreamTask:
 
     def _time_queued(self) -> float:
         """All the time in which no other clock ran."""
-        return max(0.0, trio.current_time() - self._accepted - self._race.clocks.elapsed)
+        return max(0.0, trio.current_time() - self._recovery.accepted - self._race.clocks.elapsed)
 
     def _target(self) -> tuple[str, str | None]:
         """The upstream that it is at, waits for, or was at last; and the model there."""

@@ -158,3 +158,12 @@ async def test_the_winner_is_the_one_that_status_names_and_whose_clocks_run(auto
         await trio.sleep(10)
         assert sup.statistics().streams[0].upstream == "b"
     assert (outcome(handle.result), trio.current_time()) == (("timed_out", "think"), 20)
+
+
+async def test_a_twin_on_a_fallback_does_not_hide_a_mistyped_model(autojump_clock):
+    mock = hosts(a=[wait(1.5), http_error(404, "model not found")], b=[wait(3), "Cloud"])
+    upstreams = {"a": replicas("a", hedge_after=1, fallback=["b"]), "b": replicas("b")}
+    async with supervise(mock, upstreams) as sup:
+        _, result = await read(sup, model="smoll")
+    assert (outcome(result), result.end.upstream, result.text) == (("failed", "http"), "a", "")
+    assert "model not found" in result.end.detail

@@ -72,6 +72,40 @@ async def test_a_deep_queue_pauses_for_an_outage(autojump_clock, status, start):
     assert trio.current_time() < 275
 
 
+async def test_a_stream_that_joins_an_old_outage_gets_its_whole_wait(autojump_clock):
+    transport = NotListening(MockUpstream(answer()), until=1000)
+    async with supervise(transport, upstream(concurrency=4), retry=RETRY) as sup:
+        early = await submit(sup, 1)
+        await trio.sleep(940)
+        assert await outcomes(await submit(sup, 100)) == {COMPLETED: 100}
+        assert await outcomes(early) == {("failed", "connect"): 1}
+
+
+@pytest.mark.parametrize("concurrency", [1, 2, 4])
+@pytest.mark.parametrize("failure", [[stall()], [wait(60), http_error(504)]])
+async def test_a_slow_outage_costs_none_of_its_first_witnesses(
+    autojump_clock, failure, concurrency
+):
+    mock = MockUpstream(lambda request: failure if request.time < 800 else answer())
+    async with supervise(mock, upstream(concurrency=concurrency), retry=RETRY) as sup:
+        assert await outcomes(await submit(sup, 20)) == {COMPLETED: 20}
+
+
+@pytest.mark.parametrize("failure", [DOWN, [http_error(500)], [reset()]])
+async def test_a_retry_waits_for_a_busy_replica_rather_than_a_broken_one(autojump_clock, failure):
+    mock = MockUpstream(lambda request: failure if request.url.host == "b" else answer(20))
+    async with supervise(mock, replicas("a", "b", concurrency=1), retry=RETRY) as sup:
+        assert await outcomes(await submit(sup, 3, max_outage="off")) == {COMPLETED: 3}
+
+
+async def test_one_owners_streams_go_in_order_whatever_they_ask(autojump_clock):
+    mock, kinds = MockUpstream(answer()), [{}, {}, {"max_outage": 5}, {"timeouts": {"think": 30}}]
+    async with supervise(mock, upstream(concurrency=1)) as sup:
+        for n in range(12):
+            await sup.submit(str(n), **kinds[n % 4])
+    assert list(map(prompt_of, mock.requests)) == [str(n) for n in range(12)]
+
+
 async def test_answers_that_were_under_way_do_not_end_an_outage(autojump_clock):
     def restarting(request):
         if request.time < 1:

@@ -9,7 +9,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tests.simulation.reckoning import INSTANT, LONGEST_BACKOFF, config_at, rounds, route
-from tests.simulation.servers import UNREACHABLE
 
 # The most that a stream adds to the memory by starting.
 RUNNING_BYTES = 66 * 1024
@@ -25,8 +24,8 @@ class Wish(NamedTuple):
     urls: tuple[tuple[str, ...], ...]
     has_own_model: bool
     think: float
-    # The replica that it has just failed to reach.
-    unreached: str | None = None
+    # The replica that has just failed it.
+    failed_at: str | None = None
 
 
 def no_place_is_idle(play):
@@ -63,8 +62,8 @@ def _waits(story):
     for visits, retry, end in zip(tries, story.retries, starts[1:], strict=False):
         start = max(visit.end for visit in visits) + retry.delay
         last = max(visits, key=lambda visit: visit.closed)
-        unreached = last.url if last.trouble in UNREACHABLE else None
-        yield start, end, wish._replace(first=retry.upstream, is_retry=True, unreached=unreached)
+        failed_at = None if last.trouble == "429" else last.url
+        yield start, end, wish._replace(first=retry.upstream, is_retry=True, failed_at=failed_at)
 
 
 class Moment:
@@ -106,9 +105,9 @@ class Moment:
             return "held"
         known = dict(zip(upstream.urls, status.replicas, strict=True))
         urls = wish.urls[wish.route.index(name)]
-        if wish.unreached in urls and len(urls) > 1:
+        if wish.failed_at in urls and len(urls) > 1:
             # It waits for one of the others, if that was up when it chose.
-            urls = [url for url in urls if url != wish.unreached]
+            urls = [url for url in urls if url != wish.failed_at]
             if all(url in known and known[url].health == "down" for url in urls):
                 return "busy"
         may_send = self._may_send(name, is_own)
