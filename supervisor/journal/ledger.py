@@ -15,7 +15,7 @@ _DAYS_KEPT = 32
 
 
 class LocalLedger:
-    """A `Ledger`. It calls `poke` when there is something for `unsaved` to give."""
+    """A `Ledger`. It calls `poke` to have what is `unsaved` written soon."""
 
     def __init__(self, poke: Callable[[], object], commit: Callable[[], Awaitable[None]]) -> None:
         self._poke, self._commit = poke, commit
@@ -41,14 +41,16 @@ class LocalLedger:
         standing.running += streams
         standing.reserved = standing.reserved + dollars if standing.running else 0.0
 
-    def spend(self, owner: str, day: int, dollars: float) -> None:
+    def spend(self, owner: str, day: int, dollars: float, *, is_urgent: bool) -> None:
         spent = self._standings[owner].spent
         if day not in spent and len(spent) > _DAYS_KEPT:
             del spent[min(spent)]
         self._unsaved[owner, day] = spent[day] = max(0.0, spent.get(day, 0.0) + dollars)
-        self._poke()
+        if is_urgent:
+            self._poke()
 
     async def commit(self) -> None:
+        self._poke()
         await self._commit()
 
     def load(self, db: Connection) -> None:

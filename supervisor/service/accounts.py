@@ -109,8 +109,9 @@ class Account:
         self.running: dict[Tab, None] = {}
         # What the last stream cost. It shows what no estimate can, such as hidden reasoning.
         self.last_cost = 0.0
-        # Dollars moved since this daemon started, and how many of them are sure to be stored.
-        self.turnover = self._saved = 0.0
+        # Dollars moved since this daemon started, and how many of them the ledger has been urged
+        # to store, and is sure to have.
+        self._turnover = self._urged = self._saved = 0.0
 
     @property
     def slack(self) -> float:
@@ -171,9 +172,15 @@ class Account:
             return False
         return _passed(balances, _SPENT, standing.reserved) is None
 
+    def spend(self, day: int, dollars: float) -> None:
+        self._turnover += abs(dollars)
+        if is_urgent := self._turnover - self._urged > self.slack:
+            self._urged = self._turnover
+        self.ledger.spend(self.owner, day, dollars, is_urgent=is_urgent)
+
     async def save(self) -> None:
         """Wait until the spending is stored, if a crash could otherwise lose much of it."""
-        if (turnover := self.turnover) - self._saved > self.slack:
+        if (turnover := self._turnover) - self._saved > self.slack:
             await self.ledger.commit()
             self._saved = max(self._saved, turnover)
 
@@ -248,9 +255,8 @@ class Tab:
         # An estimate that was too high is paid back to the day that it was charged to.
         self._day = _today() if dollars >= 0 else self._day
         self._charged += dollars
-        account.turnover += abs(dollars)
         held, self._reserved = self._reserved, max(0.0, self._expected - self._charged)
-        ledger.spend(account.owner, self._day, dollars)
+        account.spend(self._day, dollars)
         ledger.hold(account.owner, 0, self._reserved - held)
         # With an attempt's last charge its outcome is settled, and `close` or the next one follows.
         if is_last or not (balances := account.balances()):

@@ -55,7 +55,7 @@ class Standing:
 class Ledger(Protocol):
     """The counts that keys' limits go by. It knows no limit, and never fails.
 
-    Each change is an addition, which shows at once and is stored soon after.
+    Each change is an addition, which shows at once.
     """
 
     def standing(self, owner: str) -> Standing: ...
@@ -68,7 +68,8 @@ class Ledger(Protocol):
     def hold(self, owner: str, streams: int, dollars: float) -> None:
         """Add to `running` and `reserved`. These last only as long as their daemon."""
 
-    def spend(self, owner: str, day: int, dollars: float) -> None: ...
+    def spend(self, owner: str, day: int, dollars: float, *, is_urgent: bool) -> None:
+        """Unless it `is_urgent`, storing it can wait until some stream starts or ends."""
 
     async def commit(self) -> None:
         """Wait, within a bound, until all that has been spent would survive a crash."""
