@@ -87,7 +87,9 @@ class Problem:
             exchange.reply_headers["www-authenticate"] = "Bearer"
         if self.wait is not None:
             exchange.reply_headers["retry-after"] = str(math.ceil(self.wait))
-        # Both vendors have a /v1/models, and only Anthropic's clients send this header.
-        is_anthropic = "/v1/messages" in exchange.path or "anthropic-version" in exchange.headers
+        # Both vendors have a /v1/models, and there only the header tells their clients apart.
+        is_anthropic = exchange.path.startswith("/v1/messages") or (
+            exchange.path.startswith("/v1/models") and "anthropic-version" in exchange.headers
+        )
         writer = MessagesWriter if is_anthropic else ReplyWriter
         await exchange.reply_json(self.status, writer.error_body(self))

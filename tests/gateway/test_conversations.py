@@ -247,3 +247,15 @@ async def test_state_cannot_multiply_a_request(door):
         ("messages", [*HELLO, {"role": "assistant", "content": blocks}, *HELLO]),
     ]:
         assert (await post(door, name, history=history, model="anthropic")).status_code == 413
+
+
+async def test_a_local_model_s_blank_text_does_not_reach_anthropic(door):
+    await door.open(["\n\n", call_tool("weather", "{}", id="call_" + "a" * 24)])
+    async with open_sdks(door.url, TOKEN) as ask:
+        heard = await ask("messages", "mock")
+        assert heard.text == "\n\n"
+        for model in ("mock", "anthropic"):
+            await ask("messages", model, [*HELLO, *heard.turn, *results_for("messages", heard)])
+    assert [b["type"] for b in door.mock.requests[-1].json["messages"][1]["content"]] == [
+        "tool_use"
+    ]

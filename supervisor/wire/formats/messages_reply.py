@@ -79,6 +79,9 @@ class MessagesWriter(ReplyWriter):
             )
             for call in result.tool_calls
         ]
+        if calls and result.text.isspace():
+            # Anthropic refuses blank text, which is taken out of a conversation that has our state.
+            self.states.append({})
         return super().ending(attrs.evolve(result, tool_calls=calls))
 
     def closing(self, reason: str) -> list[bytes]:

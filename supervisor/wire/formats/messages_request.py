@@ -155,6 +155,8 @@ def _own_blocks(blocks: list[Part], upstream: str, tokens: TokenReader) -> list[
         if name:
             if is_own := isinstance(state, tuple) and state[0] == upstream:
                 kept.append(block | {name: state[1]})
+        elif block.get("type") == "text" and not str(block.get("text")).strip():
+            continue
         elif is_own:
             kept.append(block)
         elif block.get("type") in ("text", "tool_use", "compaction"):
