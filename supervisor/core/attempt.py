@@ -40,7 +40,7 @@ _ADVICE = {
 class Receiver(Protocol):
     """All that an attempt knows of its stream."""
 
-    def take(self, attempt: "Attempt", batch: list[Packed], size: int) -> bool:
+    def take(self, attempt: "Attempt", batch: list[Packed], size: int, is_last: bool) -> bool:
         """Take the chunks, if any, of `size` bytes that were read. False asks for a pause."""
 
     async def wait_for_room(self, attempt: "Attempt") -> None: ...
@@ -124,7 +124,7 @@ class Attempt:
             self.reply.flush()
             if self.source.events is not None and (late := self.reply.batch[read:]):
                 self.source.events.append((b"", b"", late))
-            self._receiver.take(self, self.reply.take(), 0)
+            self._receiver.take(self, self.reply.take(), 0, False)
             self._receiver.note_hang_up()
 
     def expire(self, clock: str) -> None:
@@ -274,7 +274,7 @@ class Attempt:
         if self.has_events:
             self.clocks.note_events(reply, is_last)
         batch = reply.take()
-        has_room = self._receiver.take(self, batch, len(data))
+        has_room = self._receiver.take(self, batch, len(data), is_last and reply.ended)
         if (guard := self._guard) is not None:
             guard.unread += batch
             if reply.size >= guard.due and (loop := guard.look(reply.size)):

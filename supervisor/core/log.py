@@ -6,7 +6,18 @@ from collections.abc import Callable
 
 import trio
 
-from supervisor.chunks import Chunk, End, Gap, Opaque, Packed, Retry, ToolCall, replace, unpack
+from supervisor.chunks import (
+    Chunk,
+    End,
+    Gap,
+    Opaque,
+    Packed,
+    Retry,
+    ToolCall,
+    is_much_text,
+    replace,
+    unpack,
+)
 from supervisor.config import Overflow
 from supervisor.core.memory import Memory
 from supervisor.errors import Refused
@@ -55,11 +66,14 @@ class StreamLog:
     def is_blocked(self) -> bool:
         return any(cursor.is_full for cursor in self.cursors)
 
-    def append(self, batch: list[Packed]) -> bool:
-        """Never waits. Returns False if a cursor that blocks is now full."""
+    def append(self, batch: list[Packed], is_last: bool = False) -> bool:
+        """Never waits. Returns False if a cursor that blocks is now full.
+
+        If the `end` or a `retry` follows at once, the batch `is_last`, and that wakes the readers.
+        """
         self.items += batch
         room = True
-        for cursor in self.cursors:
+        for cursor in () if is_last else self.cursors:
             if not cursor.wake():
                 room = False
         return room
@@ -111,7 +125,9 @@ class StreamLog:
 
     def characters(self) -> int:
         """How much text, reasoning and refusal there is."""
-        return sum(len(i if isinstance(i, str) else getattr(i, "text", "")) for i in self.items)
+        if is_much_text(self.items):
+            return sum(map(len, self.items))
+        return sum([len(i if isinstance(i, str) else getattr(i, "text", "")) for i in self.items])
 
     def add(self, cursor: "Cursor") -> None:
         if self.is_closed and not self.cursors:

@@ -214,7 +214,7 @@ class Race:
 
     # The next four are the attempts' `Receiver`.
 
-    def take(self, attempt: Attempt, batch: list[Packed], size: int) -> bool:
+    def take(self, attempt: Attempt, batch: list[Packed], size: int, is_last: bool) -> bool:
         reply = attempt.reply
         if reply.answering and self.clocks.thinking is Thinking.NO and attempt.is_answering:
             self._answers, self._thoughts = reply.answers, reply.thoughts
@@ -222,7 +222,7 @@ class Race:
             self._note_events(attempt)
             if not attempt.is_heard:
                 attempt.unheard, batch = attempt.unheard + batch, []
-        room = self._log.append(batch) if batch else True
+        room = self._log.append(batch, is_last and self._ends_at_once()) if batch else True
         self._uncounted += size
         if self._uncounted > self._count_after and not self._count(attempt):
             return False
@@ -296,6 +296,11 @@ class Race:
             answered=answered or is_over, thought=thought, answering=reply.answering or is_over
         ):
             self.look_again()
+
+    def _ends_at_once(self) -> bool:
+        """Whether no check, sink or store stands between the last read and the end."""
+        is_plain = not (self._plan.checks_schema or self._plan.detached or self._sinks.are_any)
+        return is_plain and len(self._log.cursors) == 1
 
     def _hear(self, winner: Attempt) -> None:
         self._hedge_at, winner.is_heard = math.inf, True

@@ -61,8 +61,9 @@ class Ended:
 class Recorder(Protocol):
     """Is told of a stream's moves before they take effect, and may raise `Failure` to end it."""
 
-    async def starting(self, stream: StreamRecord) -> None:
-        """The stream has left the queue, and is about to send a request."""
+    async def starting(self, stream: StreamRecord) -> bool:
+        """The stream has left the queue, and is about to send a request. Returns whether `ending`
+        is to be called."""
 
     async def waiting(self, stream: StreamRecord) -> None:
         """The stream is back in the queue with no output, and could be run afresh."""
@@ -102,6 +103,10 @@ class Allowance(Protocol):
 
     def close(self) -> None:
         """Give up the turn. Doing so twice is harmless."""
+
+    @property
+    def is_unsaved(self) -> bool:
+        """Whether `save` has anything to wait for."""
 
     async def save(self) -> None:
         """The stream is about to send `end`. This call is shielded, so it must be brief."""

@@ -75,6 +75,7 @@ class StreamTask:
         self._race = Race(plan, self.log, self._sinks, shared.scheduler, shared.memory)
         self._recovery = Recovery(id, plan, shared.scheduler)
         self._may_withdraw = False
+        self._commits_end = shared.recorder is not None
         self._conversion: Conversion | None = None
         self._span: tracing.Span | None = None
         # Of attempts that an earlier daemon made.
@@ -148,7 +149,7 @@ class StreamTask:
         self._move_to(Phase.ATTEMPTING)
         self._sinks.start(self._shared.nursery, self.plan, None)
         if self._shared.recorder is not None:
-            await self._shared.recorder.starting(self.record())
+            self._commits_end = await self._shared.recorder.starting(self.record())
         return Attempt(request, self._place, self._race, self._span)
 
     async def _back_off(self, failure: Failure) -> None:
@@ -244,7 +245,8 @@ class StreamTask:
     async def _end(self, failure: Failure | None) -> None:
         """No cancellation gets into this."""
         self._move_to(Phase.ENDING)
-        if not (self._sinks.are_any or self._shared.recorder):
+        allowance = self.plan.allowance
+        if not (self._sinks.are_any or self._commits_end or (allowance and allowance.is_unsaved)):
             self._close(self._make_end(failure))
             return
         with trio.CancelScope(shield=True):

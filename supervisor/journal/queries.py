@@ -23,7 +23,7 @@ from supervisor.service.store import Record
 _MAX_INTEGER = 2**53
 
 
-_PLAIN = tuple(name for name in attrs.fields_dict(Record) if name != "end")
+_PLAIN = tuple(name for name in Record.__struct_fields__ if name != "end")
 TOKENS = tuple(attrs.fields_dict(Usage))
 COLUMNS = (*_PLAIN, "status", *TOKENS, "cost", "cost_estimated", "summary")
 

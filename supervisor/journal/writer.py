@@ -139,7 +139,7 @@ class Writer:
             raise Refused("storage", self.problem)
         entry = self._enter(stream)
         if idempotency is not None:
-            entry.record = attrs.evolve(
+            entry.record = replace(
                 entry.record, idempotency_key=idempotency.key, fingerprint=idempotency.fingerprint
             )
         self._write(entry.record)
@@ -159,15 +159,15 @@ class Writer:
         """Take up a stream that an earlier daemon left queued."""
         self._entries[record.id] = _Entry(record, size, Tail(record.id, first_seq=seq + 1), seq)
 
-    async def starting(self, stream: StreamRecord) -> None:
-        if (entry := self._enter(stream)).record.state == "running":
-            return
-        entry.record = attrs.evolve(entry.record, state="running")
-        self._write(entry.record)
-        if entry.record.kept and (cursor := self._supervisor.follow(stream.id, entry.seq)):
-            self._cursors[stream.id] = cursor
-            # After a crash, a stream that still read as queued would be sent a second time.
-            await self._commit()
+    async def starting(self, stream: StreamRecord) -> bool:
+        if (entry := self._enter(stream)).record.state != "running":
+            entry.record = replace(entry.record, state="running")
+            self._write(entry.record)
+            if entry.record.kept and (cursor := self._supervisor.follow(stream.id, entry.seq)):
+                self._cursors[stream.id] = cursor
+                # After a crash, a stream that still read as queued would be sent a second time.
+                await self._commit()
+        return entry.record.kept
 
     async def waiting(self, stream: StreamRecord) -> None:
         entry = self._enter(stream)
@@ -175,7 +175,7 @@ class Writer:
             await self._stop_following(entry)
             if entry.tail.has_news:
                 self._add(entry, *entry.tail.next_row(entry.seq))
-            entry.record = attrs.evolve(entry.record, state="queued")
+            entry.record = replace(entry.record, state="queued")
             self._write(entry.record)
 
     async def ending(self, stream: StreamRecord, end: End) -> None:
@@ -195,12 +195,12 @@ class Writer:
         """Write the end of a stream whose final rows take `size` bytes."""
         # A provider's error can quote the prompt, and a sink's the answer.
         summary = replace(end, detail=None, sink_errors=dict.fromkeys(end.sink_errors, ""))
-        record = attrs.evolve(record, upstream=end.upstream, model=end.model, end=summary)
+        record = replace(record, upstream=end.upstream, model=end.model, end=summary)
         if record.kept:
             entry, line = self._entries.get(record.id) or _Entry(record), encode_lines([end])
             row = self._content[record.id, end.seq] = entry.tail.merged(end.seq, line)
             size += room_for(len(row[2])) + room_for_record(record, line)
-        self._write(attrs.evolve(record, state="ended", bytes=size, ended=time.time()))
+        self._write(replace(record, state="ended", bytes=size, ended=time.time()))
 
     def _ended(self, event: Ended) -> None:
         # A stored stream is still here only if its commit failed, which changed its end.
@@ -214,7 +214,7 @@ class Writer:
 
     def _enter(self, stream: StreamRecord) -> _Entry:
         if stream.id not in self._entries:
-            record = attrs.evolve(self.record_of(stream), state="queued")
+            record = replace(self.record_of(stream), state="queued")
             self._entries[stream.id] = _Entry(record)
             if record.kept:
                 row = stream.id, 0, stream.request, None

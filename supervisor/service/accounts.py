@@ -178,9 +178,14 @@ class Account:
             self._urged = self._turnover
         self.ledger.spend(self.owner, day, dollars, is_urgent=is_urgent)
 
+    @property
+    def is_unsaved(self) -> bool:
+        """Whether a crash could lose much of the spending."""
+        return self._turnover - self._saved > self.slack
+
     async def save(self) -> None:
-        """Wait until the spending is stored, if a crash could otherwise lose much of it."""
-        if (turnover := self._turnover) - self._saved > self.slack:
+        if self.is_unsaved:
+            turnover = self._turnover
             await self.ledger.commit()
             self._saved = max(self._saved, turnover)
 
@@ -274,6 +279,10 @@ class Tab:
             account.ledger.hold(account.owner, -1, -self._reserved)
             if account.waiting or account.running:
                 account.review()
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self._account.is_unsaved
 
     async def save(self) -> None:
         await self._account.save()

@@ -4,6 +4,7 @@ import time
 from typing import Any, Literal, TypeVar
 
 import attrs
+import msgspec
 import trio
 
 from supervisor.errors import BadRequest
@@ -86,7 +87,7 @@ class Reports:
         stream = await service.find(id, self._viewer)
         progress = None if stream.end else service.supervisor.progress(stream.id)
         shown = await service.describe(stream) if query.content else {}
-        record = attrs.asdict(stream, recurse=False)
+        record = msgspec.structs.asdict(stream)
         return {"type": "stream", **record, "progress": progress, **shown}
 
     async def usage(self, fields: dict[str, Any]) -> Reply:

@@ -24,6 +24,7 @@ FIRST_READ = 8 * 1024
 # its grace is given again for every so many bytes, up to a point.
 _BYTES_PER_GRACE = 1024 * 1024
 _MOST_GRACES = 12
+_TOGETHER = 16 * 1024
 
 
 class ClientSocket:
@@ -93,8 +94,12 @@ class ClientSocket:
         def write(batch: list[Chunk]) -> bool:
             nonlocal unsent, is_over, wrote_at
             is_over = type(batch[-1]) is End
-            if data := render(batch):
-                unsent, wrote_at = data[self._send_some(data) :], now()
+            unsent += render(batch)
+            if cursor and cursor.end and not is_over and len(unsent) < _TOGETHER:
+                # The rest is at hand, and a write costs more than many events.
+                return True
+            if unsent:
+                unsent, wrote_at = unsent[self._send_some(unsent) :], now()
             return not unsent
 
         while not is_over:

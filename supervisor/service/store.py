@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 import attrs
+import msgspec
 
 from supervisor.chunks import Chunk, End
 from supervisor.core.records import StreamRecord
@@ -22,8 +23,7 @@ class Idempotency:
     fingerprint: str
 
 
-@attrs.frozen(kw_only=True)
-class Record:
+class Record(msgspec.Struct, frozen=True, kw_only=True):
     """Times are Unix times. `kept` says whether the store has the request and the chunks."""
 
     id: str

@@ -229,10 +229,7 @@ class Decoder:
             return
         source.events.append((name, data, made := batch[before:]))
         source.size += (size := len(data) + _EVENT_OVERHEAD)
-        if made:
-            self._barren = 0
-            return
-        self._barren += size
+        self._barren = 0 if made else self._barren + size
         if self._barren > _MOST_BARREN:
             raise too_many("the reply", _MOST_BARREN, "bytes in a row that say nothing")
 

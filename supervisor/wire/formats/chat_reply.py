@@ -198,6 +198,10 @@ _decode = msgspec.json.Decoder(_StrictChunk).decode
 _MOST_UNLIKE = 8
 
 
+# What was read from an event has no lone surrogate, for which `encode` would be needed.
+_encode_text = msgspec.json.Encoder().encode
+
+
 class ChatRelay(Relay):
     """Hardly two servers agree on this format. So an event passes only if an SDK would read from
     it just what we did. For any other, the writer says what we read."""
@@ -226,7 +230,7 @@ class ChatRelay(Relay):
         for _, data, made in events:
             # Most servers change only the text from one event to the next, so its verdict stands.
             is_text = before and len(made) == 1 and type(made[0]) is str and not self._held
-            if is_text and data == before + (text := encode(made[0])) + after:
+            if is_text and data == before + (text := _encode_text(made[0])) + after:
                 ready += new_before, text, new_after
                 self._unlike = 0
                 continue
