@@ -76,7 +76,7 @@ async def test_hanging_up_before_the_usage_does_not_overspend(door, asked, answe
     async with trio.open_nursery() as nursery:
         for _ in range(200):
             nursery.start_soon(ask)
-    await eventually(lambda: door.mock.open_connections == 0)
+    await eventually(lambda: door.daemon.log.count("end=cancelled") == len(door.mock.requests))
     # By the upstream's count, and not by ours.
     assert 10 <= len(door.mock.requests) <= 12
     [group] = (await door.daemon.ask(op="usage"))["groups"]
