@@ -20,7 +20,7 @@ from supervisor.wire.dialect import Decoder
 from supervisor.wire.failures import Failure, http_failure, retry_after
 from supervisor.wire.loops import Loop, LoopGuard
 from supervisor.wire.output import ReplyBuilder
-from supervisor.wire.tap import Source
+from supervisor.wire.tap import TappedAttempt
 
 _ERROR_BODY_BYTES = 64 * 1024
 _ERROR_BODY_SECONDS = 2
@@ -79,7 +79,7 @@ class Attempt:
         self.unheard: list[Packed] = []
         # Also the receiver's: the `guessed_output` at which a budget is next charged.
         self.charge_due = 0.0
-        self.source = Source(request.endpoint.name, [] if request.keeps_events else None)
+        self.source = TappedAttempt(request.endpoint.name, [] if request.keeps_events else None)
         self._receiver = receiver
         self._scope = trio.CancelScope()
         self._decoder: Decoder | None = None

@@ -19,7 +19,7 @@ from supervisor.wire.formats.messages_reply import MessagesRelay, MessagesWriter
 from supervisor.wire.formats.messages_request import MessagesRequest
 from supervisor.wire.formats.responses_reply import ResponsesRelay, ResponsesWriter
 from supervisor.wire.formats.responses_request import ResponsesRequest
-from supervisor.wire.formats.writer import Relay, ReplyWriter
+from supervisor.wire.formats.writer import EventRelay, ReplyWriter
 from supervisor.wire.native import NativeRequest, field, split_fields
 from supervisor.wire.tap import Tap
 
@@ -30,7 +30,7 @@ _OVERHEAD = 12 * 1024
 class DoorFormat(NamedTuple):
     request: type[NativeRequest]
     writer: type[ReplyWriter]
-    relay: type[Relay]
+    relay: type[EventRelay]
 
 
 CHAT = DoorFormat(ChatRequest, ChatWriter, ChatRelay)

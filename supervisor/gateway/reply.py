@@ -8,12 +8,11 @@ from supervisor.chunks import Chunk, End, Opaque, Reasoning, Refusal, Retry, Tex
 from supervisor.core.log import Cursor
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
-from supervisor.wire.formats.writer import Json, Relay, ReplyWriter
-from supervisor.wire.tap import Source, Tap
+from supervisor.wire.formats.writer import EventRelay, Json, ReplyWriter
+from supervisor.wire.tap import Tap, TappedAttempt
 
 _CONTENT = (Text, Reasoning, Refusal, ToolDelta)
-# Events. A stream that has read ahead of its client can have very many waiting.
-_MOST_AT_ONCE = 4096
+_ONE_WRITE = 1 << 19
 
 
 @attrs.define
@@ -21,7 +20,7 @@ class DoorReply:
     """Use `render` and `keep_alive` for a streamed reply, or else `gather` and then `whole`."""
 
     _writer: ReplyWriter
-    _make_relay: type[Relay]
+    _make_relay: type[EventRelay]
     _stream: Cursor
     _tap: Tap
     # The upstream that the request's `model` named.
@@ -29,15 +28,17 @@ class DoorReply:
     _exchange: Exchange
     _remember: Callable[[str, bytes], None]
     # The attempt that the client is hearing, and if its events are passed on, their relay.
-    _source: Source | None = None
-    _relay: Relay | None = None
+    _source: TappedAttempt | None = None
+    _relay: EventRelay | None = None
     _asked_model: str = attrs.Factory(lambda self: self._writer.model, takes_self=True)
 
     def render(self, batch: list[Chunk]) -> bytes:
         if type(end := batch[-1]) is End:
             return self._ending(end)
         if self._relay is not None and Retry not in map(type, batch):
-            return self._relay.take(_MOST_AT_ONCE)
+            # A client that is far behind gets its events at the pace of the chunks.
+            is_behind = self._relay.source.size > _ONE_WRITE
+            return self._relay.take(2 * len(batch) + 2 if is_behind else None)
         events: list[bytes] = []
         writer = self._writer
         for chunk in batch:
@@ -86,7 +87,7 @@ class DoorReply:
         self._note_issued()
         return b"".join(events)
 
-    def _hear(self, source: Source) -> None:
+    def _hear(self, source: TappedAttempt) -> None:
         self._source, is_first = source, source.upstream == self._first
         self._writer.model = self._asked_model if is_first else source.upstream
         self._exchange.reply_headers["x-streamsup-upstream"] = source.upstream

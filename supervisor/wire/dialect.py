@@ -15,7 +15,7 @@ from supervisor.wire.failures import MAX_VALUES, Failure, check_values, too_many
 from supervisor.wire.framing import HEARTBEAT, Event, Framer, SseFramer, WholeFramer, without_marker
 from supervisor.wire.output import ReplyBuilder
 from supervisor.wire.payload import Malformed, json_or_text, objects, starts_as_json
-from supervisor.wire.tap import Source
+from supervisor.wire.tap import TappedAttempt
 
 # Stop sequences by each vendor's name.
 _STOP_PARAMS = ("stop", "stop_sequences", "stopSequences")
@@ -170,7 +170,7 @@ class Decoder:
         content_type: str,
         limit: int,
         raw: bool = False,
-        source: Source | None = None,
+        source: TappedAttempt | None = None,
     ) -> None:
         self._out = out
         self._source = source
@@ -227,6 +227,8 @@ class Decoder:
         self._dialect.event(name, data)
         if source is None or source.events is None:
             return
+        if source.size > source.room:
+            data = b""
         source.events.append((name, data, made := batch[before:]))
         source.size += (size := len(data) + _EVENT_OVERHEAD)
         self._barren = 0 if made else self._barren + size

@@ -1,5 +1,7 @@
 """What a door learns of its stream besides the chunks: who answered, and in which words."""
 
+import math
+
 import attrs
 
 from supervisor.chunks import Packed
@@ -9,13 +11,15 @@ Tapped = tuple[bytes, bytes, list[Packed]]
 
 
 @attrs.define(eq=False)
-class Source:
+class TappedAttempt:
     """One attempt. It has `events` if they are in the door's own format, and can be passed on."""
 
     upstream: str
     events: list[Tapped] | None
     # Roughly the bytes of the events that the door has not let go of.
     size: int = 0
+    # Past this size, an event is kept without its data. It is for a relay that can do without.
+    room: float = math.inf
 
 
 @attrs.define(eq=False)
@@ -26,14 +30,14 @@ class Tap:
     wants_events: bool = True
     is_streamed: bool = False
     # The attempts that brought content or completed. Any other was never there, for the client.
-    sources: list[Source] = attrs.Factory(list)
+    sources: list[TappedAttempt] = attrs.Factory(list)
     # The request, as the stream keeps it.
     request: bytes = attrs.field(default=b"", repr=False)
     # Of the failure that ended the stream: the provider's own code, and the wait that it asked for.
     code: str | None = None
     wait: float | None = None
 
-    def note(self, source: Source) -> None:
+    def note(self, source: TappedAttempt) -> None:
         if source not in self.sources:
             if self.sources and self.is_streamed:
                 source.events, source.size = None, 0

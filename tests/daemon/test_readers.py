@@ -126,6 +126,8 @@ async def test_those_who_never_read_give_way_the_longest_stuck_first(door, stop_
     for count in range(1, 7):
         readers.append(await stop_reading(prompt(FEW)))
         await until_ended(door.daemon, count)
+        # The kernel may take a little more after one grace, which starts a reader's wait anew.
+        await trio.sleep(0.3)
     assert (await door.chat()).status_code == 200
     assert await readers[0].read() is None
     assert await readers[-1].read() == "".join(tokens(*FEW))

@@ -16,7 +16,7 @@ from supervisor.wire.failures import Failure
 from supervisor.wire.formats.state import good_id, mark, seal
 from supervisor.wire.native import split_fields
 from supervisor.wire.output import Expected, ReplyBuilder
-from supervisor.wire.tap import Source
+from supervisor.wire.tap import TappedAttempt
 from tests.harness.streams import BASES, upstream
 
 FORMATS = {"chat": CHAT, "messages": MESSAGES, "responses": RESPONSES}
@@ -150,7 +150,7 @@ def reply(door, data):
     """Whatever an upstream sends, the relay makes events of it that are whole."""
     format = FORMATS[door]
     for way in ("streamed", "whole"):
-        source, out = Source("up", []), ReplyBuilder(Expected(upstream="up"))
+        source, out = TappedAttempt("up", []), ReplyBuilder(Expected(upstream="up"))
         decoder = Decoder(DIALECTS[format.request.dialect], out, "", 1 << 20, source=source)
         relay = format.relay(format.writer("id", "m", 0), source, is_first=len(data) % 2 == 0)
         try:

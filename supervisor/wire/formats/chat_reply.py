@@ -10,8 +10,8 @@ from supervisor.chunks import Packed, Reasoning, Refusal
 from supervisor.result import Result
 from supervisor.wire.formats.chat_request import ChatRequest, includes_usage
 from supervisor.wire.formats.writer import (
+    EventRelay,
     Json,
-    Relay,
     ReplyBlock,
     ReplyWriter,
     calls_to_send,
@@ -20,10 +20,13 @@ from supervisor.wire.formats.writer import (
 )
 from supervisor.wire.native import Fields
 from supervisor.wire.payload import UNDECODED
-from supervisor.wire.tap import Source, Tapped
+from supervisor.wire.tap import Tapped, TappedAttempt
 
 _FIELDS = {"text": "content", "reasoning": "reasoning_content", "refusal": "refusal"}
 _PROSE = (str, Reasoning, Refusal)
+
+# Bytes of events that are kept for a client that is behind. The rest are written anew.
+_BACKLOG = 1 << 20
 
 _MODEL = re.compile(rb'"model": ?"(?:[^"\\]|\\.)*+"')
 _ROLE = re.compile(rb'"role": ?"assistant"')
@@ -202,14 +205,15 @@ _MOST_UNLIKE = 8
 _encode_text = msgspec.json.Encoder().encode
 
 
-class ChatRelay(Relay):
+class ChatRelay(EventRelay):
     """Hardly two servers agree on this format. So an event passes only if an SDK would read from
     it just what we did. For any other, the writer says what we read."""
 
     writer: ChatWriter
 
-    def __init__(self, writer: ReplyWriter, source: Source, *, is_first: bool) -> None:
+    def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
+        source.room = _BACKLOG
         self._held: list[tuple[_StrictChunk, bytes]] = []
         self._held_prose: list[Packed] = []
         self._has_sources = False

@@ -20,7 +20,7 @@ from supervisor.wire.formats.writer import (
     reason_field,
 )
 from supervisor.wire.payload import json_or_text
-from supervisor.wire.tap import Source
+from supervisor.wire.tap import TappedAttempt
 
 _REASONS = {
     "stop": "end_turn",
@@ -167,7 +167,7 @@ def _input(arguments: str) -> Json:
 class MessagesRelay(TypedRelay):
     deltas = frozenset({b"content_block_delta"})
 
-    def __init__(self, writer: ReplyWriter, source: Source, *, is_first: bool) -> None:
+    def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
         self._in_call = self._is_unsigned = self._has_stopped = False
         # For a reply in one piece: the message, and by index each block and its pieces of text.

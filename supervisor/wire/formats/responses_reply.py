@@ -25,7 +25,7 @@ from supervisor.wire.formats.writer import (
 )
 from supervisor.wire.native import Fields, field
 from supervisor.wire.payload import json_or_text, objects
-from supervisor.wire.tap import Source
+from supervisor.wire.tap import TappedAttempt
 
 # For each kind of block: the stem of its events' names, and the field that holds its whole value.
 _STREAMS = {
@@ -253,7 +253,7 @@ class ResponsesRelay(TypedRelay):
     writer: ResponsesWriter
     deltas = frozenset(f"response.{stem}.delta".encode() for stem, _ in _STREAMS.values())
 
-    def __init__(self, writer: ReplyWriter, source: Source, *, is_first: bool) -> None:
+    def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
         # To fill a silence, the writer may have opened the reply already, under an id of ours.
         self._was_opened = writer.has_opened

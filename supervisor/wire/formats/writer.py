@@ -12,7 +12,7 @@ from supervisor.result import Result
 from supervisor.wire.formats.state import State, seal, token_key
 from supervisor.wire.native import Fields
 from supervisor.wire.payload import UNDECODED, json_or_text, to_json
-from supervisor.wire.tap import Source, Tapped
+from supervisor.wire.tap import Tapped, TappedAttempt
 
 Json = dict[str, Any]
 Prose = Literal["text", "reasoning", "refusal"]
@@ -259,7 +259,7 @@ def calls_to_send(result: Result) -> list[ToolCall]:
     ]
 
 
-class Relay(abc.ABC):
+class EventRelay(abc.ABC):
     """Passes on the events of an upstream that speaks the client's format.
 
     Those that would let a client act, on a call or on the finish, are held until the stream has
@@ -269,7 +269,7 @@ class Relay(abc.ABC):
     # Whether it has `fold` and `whole`.
     can_fold: ClassVar[bool] = False
 
-    def __init__(self, writer: ReplyWriter, source: Source, *, is_first: bool) -> None:
+    def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         self.writer, self.source = writer, source
         # Only the first upstream's state goes out untouched.
         self.is_first = is_first
@@ -323,14 +323,14 @@ class Relay(abc.ABC):
         """The attempt has failed. Tell the writer what the client has seen."""
 
 
-class TypedRelay(Relay):
+class TypedRelay(EventRelay):
     """For the formats whose events have a `type`, which is also their name."""
 
     can_fold = True
     # The names of the events that need no look, if chunks were read from them.
     deltas: ClassVar[frozenset[bytes]]
 
-    def __init__(self, writer: ReplyWriter, source: Source, *, is_first: bool) -> None:
+    def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
         self.held: list[bytes] = []
         # Of the block that is open: the chunks read from it, and its latest delta.
