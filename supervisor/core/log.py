@@ -187,10 +187,11 @@ class Cursor:
     async def receive(self) -> list[Chunk]:
         """The next batch. Raises `trio.EndOfChannel` after the last. A cancel loses nothing."""
         items = self._items
-        if self._gave_end:
-            await trio.lowlevel.checkpoint_if_cancelled()
-        elif self.position < len(items) or self.is_finished:
+        if self.position < len(items):
             await trio.lowlevel.checkpoint()
+        elif self.is_finished:
+            # Only the end is left, which need not wait for others to have a turn.
+            await trio.lowlevel.checkpoint_if_cancelled()
         while self.position >= len(items) and not self.is_finished:
             await self._waiting.park()
         return self._take()

@@ -102,9 +102,9 @@ class PreparedRequest:
         return attrs.evolve(self, endpoint=other, url=url.geturl())
 
     def http_request(self, trace: Trace, tracing: dict[str, str]) -> httpx.Request:
-        url = _parse_url(self.url)
+        url, host = _parse_url(self.url)
         # Given `content`, httpx takes twice as long, to work out these two headers.
-        framing = {"host": url.netloc.decode(), "content-length": str(len(self.body))}
+        framing = {"host": host, "content-length": str(len(self.body))}
         headers = framing | _HEADERS | tracing | self.headers | self.endpoint.headers
         if (asked := self.headers.get(_BETAS)) and asked != headers[_BETAS]:
             headers[_BETAS] += f",{asked}"
@@ -428,6 +428,7 @@ def _to_keep(value: object) -> bytes:
 
 
 @functools.lru_cache(maxsize=256)
-def _parse_url(url: str) -> httpx.URL:
+def _parse_url(url: str) -> tuple[httpx.URL, str]:
     # Parsing takes longer than the rest of building a request.
-    return httpx.URL(url).copy_with(userinfo=b"")
+    parsed = httpx.URL(url).copy_with(userinfo=b"")
+    return parsed, parsed.netloc.decode()

@@ -32,6 +32,8 @@ _COUNT_EVERY = 8192
 # Seconds between two looks at the memory, and for a seat for a twin.
 _LOOK_AGAIN = 0.5
 
+_CUT_SHORT = Failure("shutdown", "")
+
 
 class Runner(Protocol):
     """What a race needs of its stream."""
@@ -106,7 +108,7 @@ class Race:
         self._runner, self._attempts = runner, [first]
         # With no twin to fear, nothing needs to be held back.
         first.is_heard = hedge_after == math.inf
-        failure: Failure | None = Failure("shutdown", "")
+        failure: Failure | None = _CUT_SHORT
         try:
             with self.clocks.running(Thinking.YES if first.request.streams else Thinking.NO):
                 async with trio.open_nursery() as nursery:

@@ -107,7 +107,7 @@ class StreamTask:
 
     async def live(self) -> None:
         # This stands if a cancellation from outside cuts us short.
-        failure: Failure | None = _cancelled("shutdown")
+        failure: Failure | None = _SHUTDOWN
         try:
             self._span = tracing.start_stream(self._shared.tracer, self.plan)
             with self._scope:
@@ -467,6 +467,9 @@ class StreamTask:
 def _cancelled(reason: Reason) -> Failure:
     detail = "the supervisor shut down" if reason == "shutdown" else "cancelled by its client"
     return Failure(reason, detail, "cancelled")
+
+
+_SHUTDOWN = _cancelled("shutdown")
 
 
 def _finite(seconds: float) -> float | None:
