@@ -12,11 +12,11 @@ demo: $(VENV)/.installed
 	@$(VENV)/bin/streamsup demo
 
 test: $(VENV)/.installed-test
-	$(VENV)/bin/pytest -n 2
+	$(VENV)/bin/pytest -n 2 --dist worksteal
 
 # A real model, real third-party clients, systemd's tools, and the slow tests.
 test-real: $(VENV)/.installed-test $(VENV)/.installed-real
-	$(VENV)/bin/pytest -m real
+	$(VENV)/bin/pytest -n 2 --dist worksteal -m real
 
 # The units and the manual's commands, under a real systemd in a virtual machine.
 test-systemd: $(VENV)/.installed-test .cache/systemd/disk.img
