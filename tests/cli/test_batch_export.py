@@ -70,6 +70,28 @@ async def test_each_row_has_its_status_even_while_the_batch_runs(serve, export, 
     assert (read_table(home / "out.xlsx"), len(mock.requests)) == ([header, *table], 6)
 
 
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
+async def test_only_an_edit_to_its_request_costs_a_row_its_answer(serve, export, home, name):
+    def write(*rows):
+        if name == "in.csv":
+            write_table(home / name, [list(rows[0]), *(list(row.values()) for row in rows)])
+        else:
+            (home / name).write_text("\n".join(map(json.dumps, rows)))
+
+    mock = await serve(lambda request: [prompt_of(request)], via="standalone")
+    command = ["batch", home / name, "-o", home / "out.jsonl", "-j", 1]
+    write({"prompt": "a", "note": ""}, {"prompt": "b", "note": ""})
+    await streamsup(*command)
+    write({"prompt": "a", "note": "ok", "by": "me"}, {"prompt": "B", "note": "", "by": ""})
+    assert export(command, "out.csv")[0] == 0
+    assert [row[:5] for row in read_table(home / "out.csv")[1:]] == [
+        ["a", "ok", "me", "a", "completed"],
+        ["B", "", "", "", "changed"],
+    ]
+    await streamsup(*command)
+    assert list(map(prompt_of, mock.requests)) == ["a", "b", "B"]
+
+
 async def test_a_column_for_each_field_and_cells_keep_their_types(echoed, export, home):
     first = {"stars": 5, "Code": "007", "tags": ["é"], "ok": True, "big": 2**63, "answer": "a"}
     answers = [json.dumps(first), '{"stars": -1.5, "Code": null}']
@@ -98,8 +120,19 @@ async def test_a_column_for_each_field_and_cells_keep_their_types(echoed, export
 
 
 async def test_text_stays_text_and_whole(echoed, export, home):
-    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", "\uff1d1+1"]
-    plain = ["-5", "007", "#N/A", ' a,"b"\r\n', "\0\x1b[2J\uffff", "_x0041_", "x" * 32_767]
+    formulas = ["=1+1", "+A1", "-2+3", "-$A$1", "@SUM(A1)", "\t=1", "\uff1d1+1"]
+    plain = [
+        "-5",
+        "-$3.00",
+        "-1,5 €",
+        "-1.2E+05",
+        "007",
+        "#N/A",
+        ' a,"b"\r\n',
+        "\0\x1b[2J\uffff",
+        "_x0041_",
+        "x" * 32_767,
+    ]
     long = ["y" * 32_768, "😀\x01" * 20_000]
     write_prompts(home / "in.jsonl", formulas + plain + long)
     command = await echoed("in.jsonl")
@@ -110,7 +143,7 @@ async def test_text_stays_text_and_whole(echoed, export, home):
     *answers, start, other = (row[1] for row in read_table(home / "out.xlsx")[1:])
     assert answers == formulas + plain
     rest = {place: pieces for place, *pieces in read_table(home / "out.xlsx", "Long cells")}
-    for place, cell, text in zip(["B15", "B16"], [start, other], long, strict=True):
+    for place, cell, text in zip(["B19", "B20"], [start, other], long, strict=True):
         pointer = f" [goes on in the sheet Long cells, at {place}]"
         assert cell.removesuffix(pointer) + "".join(rest[place]) == text
         assert max(len(piece.encode("utf-16-le")) for piece in [cell, *rest[place]]) <= 2 * 32_767
@@ -132,11 +165,11 @@ async def test_it_replaces_only_an_export_that_nobody_has_saved_since(echoed, ex
         *((name, "edited since") for name in ("out.csv", "out.xlsx")),
         *((name, "is the input or the results") for name in ("in.csv", "link.csv", "results.csv")),
         ("out.ods", ".csv or .xlsx"),
+        ("missing/new.csv", "folder is missing"),
     ]:
         status, err = export(command, name)
         assert (status, words in err) == (2, True), err
     assert "another template" in export([*command, "-t", "{n}"], "new.csv")[1]
-    assert "cannot write" in export(command, "missing/new.csv")[1]
     assert {path: path.read_bytes() for path in home.glob("*.*")} == before
 
 

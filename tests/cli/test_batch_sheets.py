@@ -95,6 +95,15 @@ def test_titles_empty_rows_and_merged_cells(prompts):
     assert prompts(book, template="{team} {text}") == ["Red one", "Red two", "Blue three"]
 
 
+def test_a_header_of_two_rows_is_not_sent(prompts):
+    rows = [["id", "text", "Score"], [None, None, "min", "max"], [1, "a", 2, 3]]
+    book = book_of(*rows, merged=["A1:A2", "B1:B2", "C1:D1"])
+    for template, prompt in [("{text}", "a"), ("{score}", "2"), ("{text}{max}", "a3")]:
+        assert prompts(book, template=template) == [prompt]
+    labelled = book_of(["May", "text"], [None, "a"], [None, "b"], merged=["A1:A3"])
+    assert prompts(labelled) == ["a", "b"]
+
+
 def test_choosing_a_sheet(rehearse, prompts):
     book = book_of(["text"], ["hidden"])
     for name in ("May", "June"):

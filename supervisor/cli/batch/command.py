@@ -222,6 +222,7 @@ def batch(
     with contextlib.closing(ResultsFile(output, read_only=export is not None)) as results:
         plan = ResumePlan.build(
             results,
+            source,
             inputs,
             provenance,
             same_options=_options_with_caps(fields),

@@ -23,12 +23,13 @@ from supervisor.cli.batch.records import Cell, fold
 from supervisor.cli.batch.results import ResultLine, ResultsFile
 from supervisor.cli.batch.source import InputFile, Row
 from supervisor.errors import BadRequest, SupervisorError
-from supervisor.request import digest
 
 _MOST_COLUMNS = 16_384
 
 # What a spreadsheet would calculate, also in full-width signs. A signed number is only that.
-_FORMULA = re.compile(r"(?![-+][0-9.,]+%?\Z)[\s\0]*[-+=@\uff0b\uff0d\uff1d\uff20]")
+_CURRENCY = "[$\xa2-\xa5\u20a0-\u20c0]"
+_SIGNED = rf"[-+]({_CURRENCY}\s?)?[0-9.,]+([Ee][-+]?[0-9]+)?(\s?(%|{_CURRENCY}))?"
+_FORMULA = re.compile(rf"(?!{_SIGNED}\Z)[\s\0]*[-+=@\uff0b\uff0d\uff1d\uff20]")
 
 # An export's modification time ends in these nanoseconds, until anything else writes to it.
 _UNTOUCHED_NS = 123_456_000
@@ -85,7 +86,8 @@ class Export:
                 assert header is not None
                 cells[header.keys[index] if index < len(header.keys) else f"#{index + 1}"] = number
             place = self._places.get(str(row.id))
-            outcome = _outcome(row, None if place is None else self._results.line_at(place))
+            line = None if place is None else self._results.line_at(place)
+            outcome = _outcome(self._source, row, line)
             self.statuses[outcome.status] += 1
             has_fields = self._fields and outcome.status == "completed"
             values = _object_in(outcome.answer) if has_fields else {}
@@ -99,6 +101,8 @@ class Export:
 def check_target(path: Path, *inputs: Path) -> None:
     if path.suffix.lower() not in (".csv", ".xlsx"):
         raise BadRequest("--export takes a file whose name ends in .csv or .xlsx")
+    if not os.access(os.path.dirname(os.path.realpath(path)) + "/", os.W_OK | os.X_OK):
+        raise BadRequest(f"cannot write {path}, as its folder is missing or is not yours to write")
     if os.path.exists(path) and not path.is_file():
         raise BadRequest(f"{path} is not a regular file; choose another --export")
     if any(os.path.exists(path) and os.path.exists(p) and path.samefile(p) for p in inputs):
@@ -111,12 +115,12 @@ def check_target(path: Path, *inputs: Path) -> None:
         )
 
 
-def _outcome(row: Row, line: ResultLine | None) -> _Outcome:
+def _outcome(source: InputFile, row: Row, line: ResultLine | None) -> _Outcome:
     if row.problem is not None:
         return _Outcome("", "failed", row.problem)
     if line is None:
         return _Outcome("", "not_run", "")
-    if digest(line.input) != digest(row.input):
+    if str(line.end.reason) == "bad_row" or not source.is_unchanged(line.input, row.digest):
         return _Outcome("", "changed", "the row has changed since it was run")
     end = msgspec.to_builtins(line.end)
     if line.end.status != "completed":

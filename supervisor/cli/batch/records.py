@@ -173,6 +173,32 @@ def find_header(file: TextIO, format: str, needed: Collection[str]) -> Header:
     return header
 
 
+def across_merges(
+    file: TextIO, header: Header, merges: Iterable[tuple[int, range]], needed: Collection[str]
+) -> Header:
+    """`header` with the rows below that its cells are merged into, and so belong to it.
+
+    `merges` has the column and the lines of each. Rewinds `file`.
+    """
+    wanted, names = set(map(fold, needed)), header.names
+    down = [
+        (names[column], lines[-1])
+        for column, lines in merges
+        if header.line in lines[:-1] and column < len(names) and names[column]
+    ]
+    # A label down the side of the table is merged too, but with rows of data.
+    ends = [end for name, end in down if name in wanted or 2 * len(down) > header.width]
+    if not ends:
+        return header
+    rows = map(json.loads, itertools.islice(file, header.line, last := min(ends)))
+    titles = []
+    for column in itertools.zip_longest(header.titles, *rows, fillvalue=""):
+        joined = " ".join(filter(None, dict.fromkeys(column)))
+        titles.append(joined if wanted.isdisjoint([fold(column[0]), fold(joined)]) else column[0])
+    file.seek(0)
+    return attrs.evolve(header, line=last, titles=titles)
+
+
 def count_titles(file: TextIO, header: Header) -> int:
     """How many of the lines above `header` say something."""
     above = itertools.islice(file, header.line - 1)

@@ -11,12 +11,11 @@ from supervisor.chunks import End, Usage
 from supervisor.cli import exits
 from supervisor.cli.batch.records import fold
 from supervisor.cli.batch.results import Provenance, ResultLine, ResultsFile
-from supervisor.cli.batch.source import Row
+from supervisor.cli.batch.source import InputFile, Row
 from supervisor.cli.requests import Fields
 from supervisor.control.client import Client
 from supervisor.core.supervisor import Supervisor
 from supervisor.errors import BadRequest
-from supervisor.request import digest
 
 
 @attrs.frozen
@@ -103,7 +102,7 @@ class ResumePlan:
     total: int
     # Completed lines whose rows are no longer in IN. They are kept.
     orphans: int = 0
-    # Completed lines that are to be replaced, since their rows have been edited.
+    # Completed lines that are to be replaced, since their rows now ask for something else.
     changed: int = 0
     # Rows that count as done, though their answers were cut short or refused.
     cut_short: int = 0
@@ -119,6 +118,7 @@ class ResumePlan:
     def build(
         cls,
         results: ResultsFile,
+        source: InputFile,
         inputs: dict[str, str],
         provenance: Provenance,
         *,
@@ -139,7 +139,7 @@ class ResumePlan:
             plan.measured += line.end.usage is not None
             if line.end.cost is not None:
                 plan.cost = (plan.cost or 0.0) + line.end.cost
-            unchanged = inputs.get(key) == digest(line.input)
+            unchanged = source.is_unchanged(line.input, inputs.get(key))
             cut = key in todo and exits.is_cut(line.end.finish, line.refusal, line.tool_calls)
             # Nor do those that are to be redone, which may take another setting to succeed.
             if not (redo and cut):
@@ -174,7 +174,7 @@ class ResumePlan:
 
     def surveyed(self, row: Row) -> bool:
         """Whether `row` is still as it was when the file was checked."""
-        return self._inputs.get(str(row.id)) == digest(row.input)
+        return self._inputs.get(str(row.id)) == row.digest
 
     def keeps(self, line: ResultLine) -> bool:
         """Lines go only to make way for new ones, or if they are failures of rows now gone."""

@@ -15,6 +15,7 @@ import attrs
 from supervisor.cli.batch.records import (
     Header,
     InputRecord,
+    across_merges,
     count_titles,
     find_header,
     fold,
@@ -112,6 +113,11 @@ class Row:
     # The keys of a request's row that are no part of the request.
     carried: Sequence[str] = ()
 
+    @property
+    def digest(self) -> str:
+        """Of its request, so that the rest of the row may change. If it has none, of it all."""
+        return digest(self.fields if self.problem is None else [self.input])
+
 
 @attrs.frozen
 class InputFile:
@@ -151,7 +157,7 @@ class InputFile:
                     f"{self.path}: {first} and {row.place} have the same id, {row.id!r:.60};"
                     " make ids unique, or number the rows with --id-column ''"
                 )
-            digests[key] = digest(row.input)
+            digests[key] = row.digest
             carried.update(row.carried)
             usable |= row.problem is None
             first_bad = first_bad or row
@@ -161,11 +167,16 @@ class InputFile:
             raise BadRequest(f"{self.path}: no row can be used: {self._explain(first_bad)}")
         return digests, carried
 
+    def is_unchanged(self, earlier: dict[str, Any] | None, row_digest: str | None) -> bool:
+        """Whether a row asks for the same as it did when its input was `earlier`."""
+        with contextlib.suppress(BadRequest):
+            if digest(self._request(earlier or {})[0]) == row_digest:
+                return True
+        return digest([earlier]) == row_digest
+
     def header(self) -> Header | None:
         with self._open() as file:
-            return (
-                None if self.format == "jsonl" else find_header(file, self.format, self._needed())
-            )
+            return None if self.format == "jsonl" else self._find_header(file)
 
     def lines_above_header(self) -> int:
         """How many lines that are not blank are passed over, as a title."""
@@ -192,7 +203,18 @@ class InputFile:
     def _records(self, file: TextIO) -> Iterator[InputRecord]:
         if self.format == "jsonl":
             return read_json(file)
-        return read_table(file, find_header(file, self.format, self._needed()))
+        return read_table(file, self._find_header(file))
+
+    def _find_header(self, file: TextIO) -> Header:
+        header = find_header(file, self.format, self._needed())
+        if self.sheet is None:
+            return header
+        return across_merges(file, header, self.sheet.merges, [*self._needed(), "id"])
+
+    def _request(self, values: dict[str, Any]) -> tuple[Fields, list[str]]:
+        if self.template is None:
+            return _request_in(values, self.id_column or "id")
+        return {"prompt": self.template.fill(values)}, []
 
     def _row(self, record: InputRecord, number: int, id_column: str | None) -> Row:
         values, problem = record.values, record.problem
@@ -203,10 +225,7 @@ class InputFile:
             if values is not None and problem is None:
                 if id is None:
                     raise BadRequest(f"has no string or whole number in {id_column!r}")
-                if self.template is None:
-                    fields, carried = _request_in(values, id_column or "id")
-                else:
-                    fields = {"prompt": self.template.fill(values)}
+                fields, carried = self._request(values)
         except BadRequest as error:
             problem = str(error)
         place = record.place

@@ -77,6 +77,8 @@ class Sheet:
         self.name = ""
         # The visible sheets that it was taken from among, if none was named.
         self.others: list[str] = []
+        # The first column and the lines of each merged cell that has several lines.
+        self.merges: list[tuple[int, range]] = []
         self._texts = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._numbers = tempfile.TemporaryFile("w+")  # noqa: SIM115
 
@@ -123,6 +125,7 @@ class Sheet:
             raise BadRequest(unknown("sheet", name, sheets))
         self.name = found.title
         merges = reader.scan(found.title)
+        self.merges = [(x - 1, range(top, end + 1)) for x, top, _, end in merges if end > top]
         # The size that a sheet states may be wrong, and would hide the rest.
         found.reset_dimensions()
         return _with_merges(found.iter_rows(), merges)
