@@ -17,6 +17,8 @@ from urllib.parse import quote
 
 import jsonschema_rs
 
+from supervisor.subschemas import COMBINING, subschemas
+
 # Well within what `json.loads` manages, however deep its caller's stack is.
 _DEEPEST_ANSWER = 200
 _DEEPEST_CHEAP_SCHEMA = 40
@@ -28,17 +30,6 @@ _MOST_STEPS = 10_000
 _MOST_COPIED = 30_000_000
 _LONGEST_CHEAP_SCHEMA = 16_000
 
-# The keywords that hold more schemas: by name, or else one or a list.
-_TABLES = (
-    *("properties", "patternProperties", "dependentSchemas", "dependencies"),
-    *("$defs", "definitions"),
-)
-_COMBINING = ("allOf", "anyOf", "oneOf", "not")
-_NESTING = (
-    *_COMBINING,
-    *("if", "then", "else", "items", "prefixItems", "additionalItems", "contains"),
-    *("additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
-)
 _COUNTS = [end + what for end in ("min", "max") for what in ("Items", "Length", "Properties")]
 
 # Keywords whose cost is not linear, or that change what a `$ref` means, with the type that tells
@@ -102,7 +93,7 @@ def is_cheap(schema: str, answer: str) -> bool:
 
 
 def _compile(schema: dict[str, Any]) -> jsonschema_rs.Validator:
-    nodes = list(_subschemas(schema))
+    nodes = list(subschemas(schema))
     for node in nodes:
         _standardise(node)
     draft, *_ = [_take_draft(node) for node in nodes]
@@ -141,19 +132,6 @@ def _take_draft(node: dict[str, Any]) -> str | None:
     return draft[1]
 
 
-def _subschemas(node: object) -> Iterator[dict[str, Any]]:
-    if isinstance(node, list):
-        for item in node:
-            yield from _subschemas(item)
-    elif isinstance(node, dict):
-        yield node
-        for key, child in node.items():
-            if key in _TABLES and isinstance(child, dict):
-                yield from _subschemas(list(child.values()))
-            elif key in _NESTING:
-                yield from _subschemas(child)
-
-
 def _standardise(node: dict[str, Any]) -> None:
     """Reword what OpenAPI, Gemini and schema generators write, and providers accept."""
     for key in [key for key, value in node.items() if value is None and key != "const"]:
@@ -176,7 +154,7 @@ def _standardise(node: dict[str, Any]) -> None:
     if isinstance(pattern := node.get("pattern"), str):
         node["pattern"] = re.sub(r"\\[dsw]-|\\.", _standard_escape, pattern, flags=re.IGNORECASE)
     if node.get("nullable") is True:
-        keys = [key for key in ("type", "enum", "const", "$ref", *_COMBINING) if key in node]
+        keys = [key for key in ("type", "enum", "const", "$ref", *COMBINING) if key in node]
         node["anyOf"] = [{key: node.pop(key) for key in keys}, {"type": "null"}]
 
 

@@ -5,7 +5,7 @@ import datetime
 import json
 import subprocess
 import sys
-from typing import Generic, Literal, TypedDict, TypeVar
+from typing import Annotated, Generic, Literal, TypedDict, TypeVar
 
 import attrs
 import msgspec
@@ -85,6 +85,36 @@ class Lowered:
     word: str = attrs.field(converter=str.lower)
 
 
+@dataclasses.dataclass
+class Doubled:
+    n: int
+    word: "Annotated[str, msgspec.Meta(pattern=r'^\\w+$')]"
+    twice: int = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.twice = 2 * self.n
+
+
+@attrs.define
+class Holder:
+    day: datetime.date
+    items: list[Doubled | None]
+    seen: bool = attrs.field(init=False, default=False)
+
+
+@dataclasses.dataclass
+class Numbers:
+    n: int
+    stars: Literal[1, 2]
+    either: int | str | None
+    top: float = float("inf")
+
+
+class Name(pydantic.BaseModel):
+    name: str = pydantic.Field(pattern=r"^\w+$")
+    top: float = float("inf")
+
+
 def sent_schema(mock):
     return mock.requests[0].json["response_format"]["json_schema"]
 
@@ -110,6 +140,26 @@ async def test_nested_and_recursive_classes(tree, leaf):
     )
     assert sent_schema(mock)["schema"]["type"] == "object"
     assert "$ref" not in sent_schema(mock)["schema"]
+
+
+@pytest.mark.parametrize(
+    ("good", "value", "bad"),
+    [
+        ({"name": "José"}, Name(name="José"), {"name": "a b"}),
+        ({"n": 3.0, "stars": 2, "either": "3"}, Numbers(3, 2, "3"), {"n": "3"}),
+        ({"n": 3, "stars": 2.0, "either": "null"}, Numbers(3, 2, "null"), {"n": 3.5}),
+        ({"n": 2.0, "word": "é"}, Doubled(2, "é"), {"word": "a b"}),
+        (
+            {"day": "2024-02-29", "items": [None, {"n": 2, "word": "a"}]},
+            Holder(DAY, [None, Doubled(2, "a")]),
+            {"seen": True},
+        ),
+    ],
+)
+async def test_an_answer_is_valid_just_if_its_class_takes_it(good, value, bad):
+    mock = MockUpstream([json.dumps(good)], [json.dumps(good | bad)])
+    assert repr((await result_of(mock, schema=type(value))).value) == repr(value)
+    assert outcome(await result_of(mock, schema=type(value))) == ("failed", "invalid")
 
 
 async def test_a_generic_class_suits_strict_mode():
@@ -169,6 +219,9 @@ async def test_an_answer_that_was_not_checked_has_no_value(turn, words):
         ({"schema": pydantic.RootModel[int]}, "is not a JSON object"),
         ({"schema": Page[Model]}, "Page cannot describe an answer: .*Model"),
         ({"schema": Page[Lowered]}, "converter of Lowered.word"),
+        ({"schema": Page[Annotated[int, pydantic.Field(le=5)]]}, "FieldInfo .* ignored"),
+        ({"schema": Page[Page[pydantic.PositiveInt]]}, "Gt .* ignored"),
+        ({"schema": Page[Plain | Tree]}, "more than one dataclass"),
         ({"schema": dataclasses.make_dataclass("Lost", [("x", "Nowhere")])}, "Nowhere"),
         ({"schema": Plain(2, DAY)}, "Plain cannot be written as JSON"),
         ({"schema": Plain, "check_schema": False}, "unchecked"),
