@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from types import FrameType
@@ -23,10 +24,17 @@ from supervisor.control import client
 from supervisor.control.client import Client
 from supervisor.core.background import AsyncOnly
 from supervisor.core.reading import Chunks, Handle, Stream
-from supervisor.core.sink import SinkFunction, SinkOptions, StreamInfo, bridged_info
+from supervisor.core.sink import (
+    SinkFunction,
+    SinkOptions,
+    StreamInfo,
+    bridged_info,
+    cancel_stream_of,
+)
 from supervisor.core.supervisor import Supervisor
 from supervisor.errors import SupervisorError
 from supervisor.net.connection import host_watcher
+from supervisor.sync import TrioThread
 from supervisor.typed import Value
 
 __all__ = ["AsyncioClient", "AsyncioSupervisor", "connect", "open_supervisor"]
@@ -124,7 +132,7 @@ class _Entered(AsyncOnly[T]):
         self._wrap = wrap
 
     async def __aenter__(self) -> T:
-        portal = self._portal or await _Guest.of_this_loop()
+        portal = self._portal or await _portal_of_this_loop()
         self._block = Block(portal, self._manager)
         try:
             return self._wrap(portal, await self._block.enter())
@@ -157,103 +165,82 @@ class _LoopBell:
         return waiter
 
 
+class _SinkTask(asyncio.Task[None]):
+    """As on Trio, a sink is shielded so that it gets the end. A cancel from outside it, such as
+    that of `asyncio.run` for every task that is left, goes to its stream."""
+
+    def __init__(
+        self, sink: Coroutine[Any, Any, None], id: str, cancel: Callable[[], None]
+    ) -> None:
+        self._cancel_stream = cancel
+        (context := contextvars.copy_context()).run(_within_sink.set, cancel)
+        super().__init__(sink, name=f"a sink of {id}", context=context)
+
+    def cancel(self, msg: object = None) -> bool:
+        # Its own timeouts and task groups call this too, in its context.
+        if self.done() or _within_sink.get(None) is self._cancel_stream:
+            return super().cancel(msg)
+        self._cancel_stream()
+        return True
+
+    def give_up(self) -> None:
+        super().cancel()
+
+
+_within_sink: contextvars.ContextVar[object] = contextvars.ContextVar("within_sink")
 _this_thread = threading.local()
+_WRONG_LOOP = "use this only on the event loop that opened it; supervisor.sync is for threads"
 
 
-class _Guest(Portal):
-    """Owns Trio's run on one loop. A thread can have only one, which all that is open shares."""
+async def _portal_of_this_loop() -> Portal:
+    if trio.lowlevel.in_trio_task():
+        raise RuntimeError("this call is for asyncio; on Trio, use the one in supervisor itself")
+    while guest := getattr(_this_thread, "guest", None):
+        assert isinstance(guest, _Guest)
+        if guest.loop is not asyncio.get_running_loop():
+            break
+        if not guest.is_closed:
+            return guest
+        await guest.stopped.wait()
+    if trio.lowlevel.in_trio_run():
+        return _Neighbour()
+    _this_thread.guest = guest = _Guest()
+    return guest
+
+
+class _LoopPortal(Portal):
+    """Runs sinks on its loop, and closes with it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._loop = asyncio.get_running_loop()
-        self._stopped = asyncio.Event()
-        self._is_stepping = False
-        self._turn_ends = 0.0
-        self._ticks: list[Callable[[], object]] = []
-        self._pollers: dict[int, Callable[[], None]] = {}
+        self.loop = asyncio.get_running_loop()
+        self.stopped = asyncio.Event()
         self._keeper = self._close_with_the_loop()
         now(anext(self._keeper))
-        # Trio would take over a default handler, and then keep Ctrl-C from the host.
-        if (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        ):
-            signal.signal(signal.SIGINT, self._interrupt)
-        trio.lowlevel.start_guest_run(
-            self.main,
-            run_sync_soon_threadsafe=lambda tick: self._loop.call_soon_threadsafe(
-                self._take_turn, tick
-            ),
-            run_sync_soon_not_threadsafe=self._tick_soon,
-            done_callback=self.note_stopped,
-            host_uses_signal_set_wakeup_fd=True,
-        )
-        host_watcher.set(self._watch)
 
-    @classmethod
-    async def of_this_loop(cls) -> "_Guest":
-        if trio.lowlevel.in_trio_task():
-            raise RuntimeError(
-                "this call is for asyncio; on Trio, use the one in supervisor itself"
-            )
-        loop = asyncio.get_running_loop()
-        while guest := getattr(_this_thread, "guest", None):
-            assert isinstance(guest, _Guest)
-            if guest._loop is not loop:
-                break
-            if not guest.is_closed:
-                return guest
-            await guest._stopped.wait()
-        if trio.lowlevel.in_trio_run():
-            raise RuntimeError(
-                "Trio is in use in this thread, as by a supervisor that another event loop or a "
-                "parent process left open; close that, or use another thread"
-            )
-        _this_thread.guest = guest = cls()
-        return guest
-
-    def new_bell(self) -> _LoopBell:
-        return _LoopBell(self._loop)
-
-    def soon(self, function: Callable[..., object], *args: Any) -> None:
-        if self._stopped.is_set():
-            raise trio.RunFinishedError
-        if self.problem() is None:
-            function(*args)
-        else:
-            self._loop.call_soon_threadsafe(function, *args)
-
-    def call(self, function: Callable[[], T]) -> T:
-        if self._stopped.is_set():
-            raise closed()
-        self.check_caller()
-        return function()
-
-    def problem(self) -> str | None:
-        # `get_running_loop` would make a system call, for every read.
-        if getattr(_this_thread, "guest", None) is self or self._stopped.is_set():
-            return None
-        return "use this only on the event loop that opened it; supervisor.sync is for threads"
+    def caller(self) -> object:
+        # Not the task itself, whose result may hold what holds this.
+        return (task := asyncio.current_task()) and weakref.ref(task)
 
     async def call_sink(self, function: SinkFunction, info: StreamInfo, chunks: Chunks) -> None:
         async def run() -> None:
             await function(bridged_info(info, StreamInfo, self.run), chunks)
 
         def start() -> None:
-            tasks.append(self._loop.create_task(run(), name=f"a sink of {info.id}"))
-            tasks[0].add_done_callback(lambda _: done.set())
+            cancel = functools.partial(self._tell, cancel_stream_of, info)
+            tasks.append(_SinkTask(run(), info.id, cancel))
+            tasks[0].add_done_callback(lambda _: self._tell(done.set))
 
-        tasks: list[asyncio.Task[None]] = []
+        tasks: list[_SinkTask] = []
         done = trio.Event()
-        # An eager task factory would run it within this Trio task, were it started from here.
-        self._loop.call_soon(start, context=contextvars.copy_context())
+        self.loop.call_soon_threadsafe(start, context=contextvars.copy_context())
         try:
             await done.wait()
         except trio.Cancelled:
-            self._loop.call_soon(lambda: tasks[0].cancel())
+            self.loop.call_soon_threadsafe(lambda: tasks[0].give_up())
             with trio.CancelScope(shield=True):
-                await done.wait()
-            if not tasks[0].cancelled():
+                await self._wait_for_sink(done)
+            if tasks and tasks[0].done() and not tasks[0].cancelled():
                 # Or asyncio would log it, with a message that could quote the model.
                 tasks[0].exception()
             raise
@@ -263,38 +250,139 @@ class _Guest(Portal):
         if error := tasks[0].exception():
             raise error if isinstance(error, Exception) else SupervisorError(repr(error))
 
-    def note_stopped(self, ending: outcome.Outcome[Any]) -> None:
-        super().note_stopped(ending)
-        _this_thread.guest = None
-        self._stopped.set()
+    async def _wait_for_sink(self, done: trio.Event) -> None:
+        await done.wait()
+
+    def _tell(self, function: Callable[..., object], *args: Any) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self.soon(function, *args)
+
+    def _let_loop_go(self) -> None:
+        self.stopped.set()
         # It is running already if the loop's shutdown is what stopped us.
         with contextlib.suppress(RuntimeError):
             now(self._keeper.aclose())
-        if signal.getsignal(signal.SIGINT) == self._interrupt:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def close_at_exit(self) -> None:
-        if not (self._loop.is_closed() or self._loop.is_running()):
-            self.cancel_all()
-            self._loop.run_until_complete(self._stopped.wait())
 
     async def _close_with_the_loop(self) -> AsyncGenerator[None, None]:
         """Closing its generators is the only notice that a loop gives of shutting down."""
         try:
             yield
         finally:
+            self._tell(self.cancel_all)
+            await self.stopped.wait()
+
+
+class _Neighbour(_LoopPortal, TrioThread):
+    """Trio in another thread. This one's run was left open by a parent process or another loop,
+    and Trio has no way to drop it."""
+
+    def new_bell(self) -> "_NeighboursBell":
+        return _NeighboursBell(self.loop)
+
+    def call(self, function: Callable[[], T]) -> T:
+        self.check_caller()
+        try:
+            return trio.from_thread.run_sync(function, trio_token=self._token)
+        except trio.RunFinishedError:
+            raise closed() from None
+
+    def problem(self) -> str | None:
+        with contextlib.suppress(RuntimeError):
+            if self.is_closed or asyncio.get_running_loop() is self.loop:
+                return super().problem()
+        return _WRONG_LOOP
+
+    def note_stopped(self, ending: outcome.Outcome[Any]) -> None:
+        _call_unless_closed(self.loop, self._let_loop_go)
+        super().note_stopped(ending)
+
+    async def _wait_for_sink(self, done: trio.Event) -> None:
+        # At exit, the loop may never run again.
+        while self.loop.is_running() and not done.is_set():
+            with trio.move_on_after(0.1):
+                await done.wait()
+
+
+class _NeighboursBell(_LoopBell):
+    def ring(self) -> None:
+        _call_unless_closed(self._loop, super().ring)
+
+
+def _call_unless_closed(loop: asyncio.AbstractEventLoop, function: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(function)
+
+
+class _Guest(_LoopPortal):
+    """Owns Trio's run on one loop. A thread can have only one, which all that is open shares."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_stepping = False
+        self._turn_ends = 0.0
+        self._ticks: list[Callable[[], object]] = []
+        self._pollers: dict[int, Callable[[], None]] = {}
+        # Trio would take over a default handler, and then keep Ctrl-C from the host.
+        if (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ):
+            signal.signal(signal.SIGINT, self._interrupt)
+        trio.lowlevel.start_guest_run(
+            self.main,
+            run_sync_soon_threadsafe=lambda tick: self.loop.call_soon_threadsafe(
+                self._take_turn, tick
+            ),
+            run_sync_soon_not_threadsafe=self._tick_soon,
+            done_callback=self.note_stopped,
+            host_uses_signal_set_wakeup_fd=True,
+        )
+        host_watcher.set(self._watch)
+
+    def new_bell(self) -> _LoopBell:
+        return _LoopBell(self.loop)
+
+    def soon(self, function: Callable[..., object], *args: Any) -> None:
+        if self.stopped.is_set():
+            raise trio.RunFinishedError
+        if self.problem() is None:
+            function(*args)
+        else:
+            self.loop.call_soon_threadsafe(function, *args)
+
+    def call(self, function: Callable[[], T]) -> T:
+        if self.stopped.is_set():
+            raise closed()
+        self.check_caller()
+        return function()
+
+    def problem(self) -> str | None:
+        # `get_running_loop` would make a system call, for every read.
+        if getattr(_this_thread, "guest", None) is self or self.stopped.is_set():
+            return None
+        return _WRONG_LOOP
+
+    def note_stopped(self, ending: outcome.Outcome[Any]) -> None:
+        super().note_stopped(ending)
+        _this_thread.guest = None
+        self._let_loop_go()
+        if signal.getsignal(signal.SIGINT) == self._interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def close_at_exit(self) -> None:
+        if not (self.loop.is_closed() or self.loop.is_running()):
             self.cancel_all()
-            await self._stopped.wait()
+            self.loop.run_until_complete(self.stopped.wait())
 
     @contextlib.contextmanager
     def _watch(self, fd: int, on_readable: Callable[[], None]) -> Iterator[None]:
-        self._loop.add_reader(fd, self._step, on_readable)
+        self.loop.add_reader(fd, self._step, on_readable)
         self._pollers[fd] = on_readable
         try:
             yield
         finally:
             del self._pollers[fd]
-            self._loop.remove_reader(fd)
+            self.loop.remove_reader(fd)
 
     def _take_turn(self, tick: Callable[[], object]) -> None:
         """Run Trio's scheduler until it has nothing to do, or for `_TURN`."""
@@ -314,7 +402,7 @@ class _Guest(Portal):
         if time.monotonic() < self._turn_ends:
             self._ticks.append(tick)
         else:
-            self._loop.call_soon(self._take_turn, tick)
+            self.loop.call_soon(self._take_turn, tick)
 
     def _step(self, function: Callable[[], object]) -> None:
         self._is_stepping = True
@@ -327,7 +415,7 @@ class _Guest(Portal):
         """Ctrl-C as Python has it, but never in the middle of the core's work."""
         if not self._is_stepping:
             raise KeyboardInterrupt
-        self._loop.call_soon_threadsafe(signal.default_int_handler, number, None)
+        self.loop.call_soon_threadsafe(signal.default_int_handler, number, None)
 
 
 @atexit.register

@@ -27,6 +27,7 @@ from supervisor.core.reading import (
     Receiver,
     Source,
     Stream,
+    host_caller,
     replace_receiver,
     replace_source,
 )
@@ -80,6 +81,10 @@ class Portal(abc.ABC):
     @abc.abstractmethod
     def call(self, function: Callable[[], T]) -> T:
         """Call a plain function on Trio's side."""
+
+    @abc.abstractmethod
+    def caller(self) -> object:
+        """The host's present thread or task."""
 
     @abc.abstractmethod
     def problem(self) -> str | None:
@@ -216,6 +221,8 @@ class Front:
     def __init__(self, portal: Portal, core: Any) -> None:
         self._portal = portal
         self._core = core
+        # What must live as long as this does.
+        self._keeps: object = None
 
     def _bind(self, method: Callable[..., T], /, *args: Any, **fields: Any) -> Callable[[], T]:
         """The call for Trio's side to make, with sinks that can run there."""
@@ -315,6 +322,7 @@ class Block(Job[None], Generic[T]):
         self._released = trio.Event()
 
     async def enter(self) -> T:
+        self.context.run(host_caller.set, self._portal.caller())
         self._portal.start(self)
         while not (self._entered or self.is_done):
             await self._bell.wait()

@@ -88,4 +88,4 @@ async def open_supervisor(
     async with open_background() as nursery:
         supervisor: Supervisor = await nursery.start(run)
         yield supervisor
-        await supervisor.wait_idle()
+        await supervisor.finish()

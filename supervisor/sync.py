@@ -121,7 +121,7 @@ def _opening(
 ) -> Callable[P, AbstractContextManager[T, None]]:
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> AbstractContextManager[T, None]:
-        portal = _TrioThread()
+        portal = _PlainPortal()
         return _Held(portal, function(*args, **options), lambda core: front(portal, core))
 
     return call
@@ -207,13 +207,16 @@ class _Held(AbstractContextManager[T, None]):
                 try:
                     now(block.stop())
                 finally:
-                    if portal.is_closed and isinstance(portal, _TrioThread):
+                    if portal.is_closed and isinstance(portal, TrioThread):
                         portal.join()
 
         self._hold = hold()
 
     def __enter__(self) -> T:
-        return self._hold.__enter__()
+        if isinstance(value := self._hold.__enter__(), Front):
+            # Or `open_supervisor(…).__enter__()` would close as soon as it had opened.
+            value._keeps = self._hold
+        return value
 
     def __exit__(self, *error: Any) -> None:
         self._hold.__exit__(*error)
@@ -238,10 +241,10 @@ class _ThreadBell:
         self._rings.get()
 
 
-_running: set["_TrioThread"] = set()
+_running: set["TrioThread"] = set()
 
 
-class _TrioThread(Portal):
+class TrioThread(Portal):
     """Owns the thread in which Trio runs for one supervisor or client."""
 
     def __init__(self) -> None:
@@ -249,11 +252,6 @@ class _TrioThread(Portal):
         self._thread = threading.Thread(target=self._run, name="stream-supervisor", daemon=True)
         self._token: trio.lowlevel.TrioToken | None = None
         self._started = _ThreadBell()
-        # `limits.streams` bounds them. A limit here would leave streams waiting for their sinks.
-        self._sink_threads = trio.CapacityLimiter(math.inf)
-
-    def new_bell(self) -> _ThreadBell:
-        return _ThreadBell()
 
     def start(self, job: Job[Any]) -> None:
         if self._thread.ident is None:
@@ -267,12 +265,6 @@ class _TrioThread(Portal):
             now(self._started.wait())
         self._token.run_sync_soon(function, *args)
 
-    def call(self, function: Callable[[], T]) -> T:
-        async def call() -> T:
-            return function()
-
-        return function() if self._is_inside else now(self.run(call))
-
     def problem(self) -> str | None:
         if self.is_forked:
             return "this was opened before a fork; open another in the child process"
@@ -280,32 +272,13 @@ class _TrioThread(Portal):
             return "a config's sink runs on the supervisor's own loop, and so cannot wait for it"
         return None
 
-    def sink(self, function: Callable[..., Any]) -> SinkFunction:
-        if inspect.iscoroutinefunction(function):
-            raise BadRequest(_NOT_PLAIN)
-        return super().sink(function)
-
-    async def call_sink(
-        self, function: Callable[..., Any], info: StreamInfo, chunks: Chunks
-    ) -> None:
-        def call() -> None:
-            try:
-                value = function(bridged_info(info, SyncStreamInfo, self.run), SyncChunks(chunks))
-            except (SystemExit, KeyboardInterrupt) as error:
-                raise SupervisorError(f"it raised {type(error).__name__}") from error
-            if inspect.iscoroutine(value):
-                value.close()
-                raise SupervisorError(_NOT_PLAIN)
-
-        await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._sink_threads)
-
     async def main(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
         self._started.ring()
         await super().main()
 
     def join(self) -> None:
-        if self.problem() is None:
+        if not (self.is_forked or self._is_inside):
             self._thread.join()
 
     @property
@@ -319,7 +292,51 @@ class _TrioThread(Portal):
         self._started.ring()
 
 
-_NOT_PLAIN = "a sink of supervisor.sync is a plain function, not an async one"
+class _PlainPortal(TrioThread):
+    def __init__(self) -> None:
+        super().__init__()
+        # `limits.streams` bounds them. A limit here would leave streams waiting for their sinks.
+        self._sink_threads = trio.CapacityLimiter(math.inf)
+
+    def new_bell(self) -> _ThreadBell:
+        return _ThreadBell()
+
+    def caller(self) -> object:
+        return threading.current_thread()
+
+    def call(self, function: Callable[[], T]) -> T:
+        async def call() -> T:
+            return function()
+
+        return function() if self._is_inside else now(self.run(call))
+
+    def sink(self, function: Callable[..., Any]) -> SinkFunction:
+        kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        if any(is_kind(function) for is_kind in kinds):
+            raise BadRequest(_NOT_PLAIN)
+        return super().sink(function)
+
+    async def call_sink(
+        self, function: Callable[..., Any], info: StreamInfo, chunks: Chunks
+    ) -> None:
+        def call() -> None:
+            try:
+                value = function(bridged_info(info, SyncStreamInfo, self.run), SyncChunks(chunks))
+            except (SystemExit, KeyboardInterrupt) as error:
+                raise SupervisorError(f"it raised {type(error).__name__}") from error
+            if inspect.iscoroutine(value):
+                value.close()
+            if (
+                inspect.iscoroutine(value)
+                or inspect.isgenerator(value)
+                or inspect.isasyncgen(value)
+            ):
+                raise SupervisorError(_NOT_PLAIN)
+
+        await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._sink_threads)
+
+
+_NOT_PLAIN = "a sink of supervisor.sync is a plain function, with no `async` and no `yield`"
 
 
 @atexit.register

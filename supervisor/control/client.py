@@ -46,6 +46,7 @@ class _DaemonSocket:
         self._call = Call(path, op, fields, _decode_lines)
         self._unsent: bytes | memoryview = b""
         self._socket = socket.socket(socket.AF_UNIX)
+        self._is_cut = False
 
     async def connect(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -88,10 +89,19 @@ class _DaemonSocket:
     async def _recover(self, error: OSError) -> None:
         if self._socket.fileno() < 0:
             raise trio.ClosedResourceError("the stream's block has ended")
-        pause = self._call.recover(error)
-        self.close()
-        self._unsent, self._socket = b"", socket.socket(socket.AF_UNIX)
-        await trio.sleep(pause)
+        if not self._is_cut:
+            pause = self._call.recover(error)
+            self.close()
+            self._unsent, self._socket = b"", socket.socket(socket.AF_UNIX)
+            await trio.sleep(pause)
+        if self._is_cut:
+            raise self._call.failure("was hung up on, as the client's block has ended")
+
+    def cut(self) -> None:
+        """Hang up from another task. The call gets what has come, and then fails."""
+        self._is_cut = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
@@ -106,6 +116,8 @@ class Client:
     def __init__(self, path: str, nursery: trio.Nursery) -> None:
         self._path = path
         self._nursery = nursery
+        self._calls: set[_DaemonSocket] = set()
+        self._is_shut_down = False
 
     @contextlib.asynccontextmanager
     async def stream(
@@ -166,9 +178,20 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def _send(self, op: str, **fields: Any) -> AsyncIterator[_DaemonSocket]:
-        with contextlib.closing(_DaemonSocket(self._path, op, fields)) as daemon:
+        if self._is_shut_down:
+            raise Refused("draining", "the block of this client has ended")
+        self._calls.add(daemon := _DaemonSocket(self._path, op, fields))
+        try:
             await daemon.send()
             yield daemon
+        finally:
+            self._calls.remove(daemon)
+            daemon.close()
+
+    def _shut_down(self) -> None:
+        self._is_shut_down = True
+        for daemon in self._calls:
+            daemon.cut()
 
     async def _cancel(self, id: str) -> None:
         with (
@@ -200,6 +223,8 @@ class _Remote:
             except DaemonUnavailable as error:
                 if not self._owned:
                     raise
+                if self._client._is_shut_down:
+                    return self.end_here("cancelled", "shutdown", "the client shut down")
                 return self.end_here("failed", "interrupted", str(error))
             batch = list(filter(None, map(load_chunk, replies)))
             if batch and (wanted := _past(self._after, self._note(batch))):
@@ -231,7 +256,7 @@ class _Remote:
         self._chunks[-1] = replace(end, finish=None, finish_raw=None, sink_errors=errors)
 
     def cancel(self) -> None:
-        if not self.ended:
+        if not (self.ended or (self._owned and self._client._is_shut_down)):
             self._client._nursery.start_soon(self._client._cancel, self.id)
 
     def result(self) -> Result:
@@ -300,7 +325,11 @@ def _fields_of(request: Request) -> dict[str, Any]:
 @refusing_plain_with
 @contextlib.asynccontextmanager
 async def connect(socket_path: str | os.PathLike[str] | None = None) -> AsyncIterator[Client]:
-    """Reach the daemon at `socket_path`, or else in the usual places."""
+    """Reach the daemon at `socket_path`, or else in the usual places.
+
+    Leaving by an exception or a cancellation ends the calls of other tasks too. Their streams end
+    `cancelled`/`shutdown`, but for those that were submitted.
+    """
     require_trio()
     found = (
         socket_path or locations.named_socket(locations.find_config()) or locations.usual_socket()
@@ -308,5 +337,10 @@ async def connect(socket_path: str | os.PathLike[str] | None = None) -> AsyncIte
     path = locations.socket_address(found or locations.default_socket())
     with contextlib.closing(_DaemonSocket(path, "status", {})) as daemon:
         await daemon.connect()
-    async with open_background() as nursery:
-        yield Client(path, nursery)
+    with contextlib.ExitStack() as on_error:
+        async with open_background() as nursery:
+            client = Client(path, nursery)
+            # After the nursery, whose tasks are cancels that must still get through.
+            on_error.callback(client._shut_down)
+            yield client
+        on_error.pop_all()

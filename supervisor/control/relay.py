@@ -16,6 +16,7 @@ from supervisor.core.memory import Memory
 from supervisor.core.reading import Receiver, Source
 from supervisor.core.sink import StreamSinks, own_sinks
 from supervisor.request import Request
+from supervisor.wire.failures import Failure
 
 
 class Relayed(Receiver, Source, Protocol):
@@ -36,7 +37,8 @@ class Relay:
         self._remote = remote
         self._log = StreamLog(remote.id, Memory(sys.maxsize))
         self._scope = trio.CancelScope()
-        self._sinks = StreamSinks(own_sinks(request), self._log, lambda _: self._scope.cancel())
+        self._aborted: Failure | None = None
+        self._sinks = StreamSinks(own_sinks(request), self._log, self._abort)
 
     def shown_request(self) -> Request:
         return Request.from_json(msgspec.json.decode(self._encoded))
@@ -54,6 +56,10 @@ class Relay:
                 cursor.close()
                 self._sinks.start_grace()
 
+    def _abort(self, failure: Failure) -> None:
+        self._aborted = self._aborted or failure
+        self._scope.cancel()
+
     @trio.lowlevel.enable_ki_protection
     async def _run(self) -> None:
         remote, sinks = self._remote, self._sinks
@@ -64,8 +70,8 @@ class Relay:
                     self._log.append([c for c in await remote.receive() if type(c) is not End])
         finally:
             with trio.CancelScope(shield=True):
-                if self._scope.cancel_called:
-                    await remote.hang_up("failed", "sink", "a required sink failed")
+                if aborted := self._aborted:
+                    await remote.hang_up(aborted.status, aborted.reason, aborted.detail)
                 await remote.hang_up("cancelled", "client", "cancelled by its client")
                 if failure := await sinks.end_required(remote.end, math.inf):
                     remote.fail("sink", failure.detail, sinks.errors())

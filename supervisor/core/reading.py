@@ -1,6 +1,7 @@
 """The reader's side of a stream, the same in this process and through a daemon."""
 
 import contextlib
+import contextvars
 import operator
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Generic, Protocol, Self, TypeVar
@@ -170,6 +171,13 @@ class Stream(Chunks, Handle[Value]):
 
 
 # For the bridges, whose readers are not on Trio.
+
+# The thread or the asyncio task for which a Trio task works.
+host_caller: contextvars.ContextVar[object] = contextvars.ContextVar("host_caller", default=None)
+
+
+def current_caller() -> object:
+    return host_caller.get() or trio.lowlevel.current_task()
 
 
 def replace_receiver(chunks: Chunks, wrap: Callable[[Receiver], R]) -> R:

@@ -37,6 +37,7 @@ class StreamFacts:
     _read_request: Callable[[], Request] = attrs.field(repr=False)
     _cursor: SinkCursor = attrs.field(repr=False)
     _wait_for_end: Callable[[], Awaitable[End | None]] = attrs.field(repr=False)
+    _abort: Callable[[Failure], None] = attrs.field(repr=False)
 
     @property
     def end(self) -> End | None:
@@ -66,7 +67,14 @@ Facts = TypeVar("Facts", bound=StreamFacts)
 def bridged_info(info: StreamInfo, kind: type[Facts], run: Callable[..., Awaitable[Any]]) -> Facts:
     """`info` for a sink that is not on Trio, and waits for what is by `run(async_function)`."""
     wait = functools.partial(run, info.wait_for_end)
-    return kind(info.id, info.owner, info.label, info._read_request, info._cursor, wait)
+    return kind(
+        info.id, info.owner, info.label, info._read_request, info._cursor, wait, info._abort
+    )
+
+
+def cancel_stream_of(info: StreamInfo) -> None:
+    """For a sink that is not on Trio, and whose host wants it to end."""
+    info._abort(Failure("shutdown", "the task of one of its sinks was cancelled", "cancelled"))
 
 
 SinkFunction = Callable[[StreamInfo, Chunks], Awaitable[None]]
@@ -151,6 +159,7 @@ class SinkTask:
             plan.shown_request,
             self.cursor,
             self.cursor.wait_for_end,
+            abort,
         )
         self._chunks = Chunks(self.cursor)
 

@@ -20,7 +20,7 @@ from supervisor.core.endpoint import Endpoints, digest_of
 from supervisor.core.log import READER_CAPACITY, Cursor
 from supervisor.core.memory import QUEUED_OVERHEAD, Memory
 from supervisor.core.plan import Plan
-from supervisor.core.reading import Handle, Stream
+from supervisor.core.reading import Handle, Stream, current_caller
 from supervisor.core.records import (
     Allowance,
     Ended,
@@ -75,6 +75,8 @@ class Supervisor:
         # From being accepted until their sinks exit.
         self._streams: dict[str, StreamTask] = {}
         self._request_sizes: dict[str, int] = {}
+        # Of each `stream` block that is open: who entered it, and its stream.
+        self._readers: dict[Cursor, tuple[object, StreamTask]] = {}
         self._emptied = trio.lowlevel.ParkingLot()
         self._sinks: dict[str, Sink] = {}
         self._sink_totals: defaultdict[str, SinkTotals] = defaultdict(SinkTotals)
@@ -95,9 +97,11 @@ class Supervisor:
         task = self._start(await self._accept(Request.of(prompt, **fields), owner, "fail"))
         del prompt, fields
         cursor = Cursor(task.log, capacity=READER_CAPACITY)
+        self._readers[cursor] = current_caller(), task
         try:
             yield Stream(task, cursor, may_restart=task.plan.recover == "restart")
         finally:
+            del self._readers[cursor]
             cursor.close()
             await task.leave()
 
@@ -318,6 +322,18 @@ class Supervisor:
         """Wait until no stream is live."""
         while self._streams:
             await self._emptied.park()
+
+    async def finish(self) -> None:
+        """As `wait_idle`, but end the streams whose blocks are suspended, as in a generator: the
+        caller's own, and any that its reader holds back for as long as a sink may."""
+        caller, stuck = current_caller(), dict[Cursor, int]()
+        while self._streams:
+            for cursor, (reader, task) in self._readers.items():
+                if not task.ended and (reader == caller or stuck.get(cursor) == cursor.position):
+                    task.cancel("shutdown")
+            stuck = {cursor: cursor.position for cursor in self._readers if cursor.is_full}
+            with trio.move_on_after(PATIENCE):
+                await self.wait_idle()
 
     async def _accept(
         self,

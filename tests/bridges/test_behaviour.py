@@ -275,6 +275,47 @@ async def test_an_exception_ends_streams_and_sinks_get_the_end(way, open, server
     assert (outcome(handle.result), kept[-1]) == (("cancelled", "shutdown"), handle.result.end)
 
 
+@anywhere
+async def test_an_exception_ends_the_calls_of_others(way, open, servers):
+    async def owner():
+        with pytest.raises(KeyError):
+            async with open() as sup:
+                opened.append(sup)
+                await way.until(lambda: kept)
+                raise KeyError
+
+    async def other():
+        await way.until(lambda: opened)
+        with pytest.raises(StreamError, match="cancelled/shutdown"):
+            await opened[0].complete("stall", sinks=[collector(way, kept)])
+        with pytest.raises(Refused, match=r"has ended|shutting down"):
+            await opened[0].complete("Hi")
+
+    opened, kept = [], []
+    await way.together(owner, other)
+    assert kept[-1].reason == "shutdown"
+
+
+@embedded
+async def test_leaving_ends_a_suspended_block_and_waits_for_a_sinks(way, open, servers):
+    async def ask_again(info, chunks):
+        async with sup.stream("count") as inner:
+            texts.append(await anext(inner.text()))
+            await way.until(lambda: texts and "flood" not in labels())
+            texts.extend([text async for text in inner.text()])
+
+    def labels():
+        return [stream.label for stream in sup.statistics().streams]
+
+    texts = []
+    async with contextlib.AsyncExitStack() as generator:
+        async with open() as sup:
+            stream = await generator.enter_async_context(sup.stream("flood", label="flood"))
+            await sup.submit("Hi", sinks=[way.sink(ask_again)])
+            await way.until(lambda: texts)
+        assert (outcome(stream.result), texts) == (("cancelled", "shutdown"), NUMBERS)
+
+
 @embedded
 async def test_a_slow_sink_drops_or_is_given_up_on(way, open, servers):
     async def late(info, chunks):

@@ -17,7 +17,7 @@ import uvicorn
 
 import supervisor
 from supervisor import Refused, aio, sync
-from supervisor.testing import MockUpstream, say, stall
+from supervisor.testing import MockUpstream, repeat, say, stall
 from tests.bridges.ways import LOOPS, WAYS, config_for, sockets_to
 from tests.harness.daemon import PATIENCE, Daemon
 from tests.harness.streams import outcome
@@ -118,6 +118,41 @@ def test_a_loop_that_shuts_down_closes_what_was_left_open(loop, url):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+def test_a_sink_keeps_its_own_timeouts_and_gets_the_end_when_its_loop_shuts_down(loop, url):
+    async def sink(info, chunks):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                await asyncio.Event().wait()
+        async for chunk in chunks:
+            kept.append(chunk)
+
+    async def main():
+        sup = await aio.open_supervisor(config_for(url)).__aenter__()
+        await sup.submit("stall", sinks=[sink])
+        await LOOPS[loop].until(lambda: kept)
+
+    kept = []
+    with asyncio.Runner(loop_factory=LOOPS[loop].new_loop) as runner:
+        runner.run(main())
+    assert (kept[0].text, kept[1].reason) == ("a", "shutdown")
+
+
+def test_a_generator_that_another_thread_began_does_not_hold_up_the_exit(elsewhere, monkeypatch):
+    def chunks():
+        with sup.stream("Hi") as stream:
+            yield from stream
+
+    monkeypatch.setattr("supervisor.core.supervisor.PATIENCE", 0.05)
+    with sync.open_supervisor(
+        config_for(elsewhere.serve(MockUpstream([repeat("a")])), repetition="off")
+    ) as sup:
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(next, generator := chunks()).result()
+    with pytest.raises(supervisor.StreamError, match="cancelled/shutdown"):
+        list(generator)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
 def test_a_generator_that_is_dropped_closes_its_socket(loop, url):
     async def texts(sup):
         async with sup.stream("stall") as stream:
@@ -195,10 +230,17 @@ def test_a_plain_sink_cannot_be_async_or_end_the_supervisor(url):
     async def not_plain(info, chunks):
         pass
 
+    def generator(info, chunks):
+        yield
+
+    async def both(info, chunks):
+        yield
+
     with sync.open_supervisor(config_for(url)) as sup:
-        with pytest.raises(supervisor.BadRequest, match="plain function"):
-            sup.add_sink("sink", not_plain)
-        for sink in (lambda *args: not_plain(*args), lambda *args: sys.exit()):
+        for sink in (unfit := [not_plain, generator, both]):
+            with pytest.raises(supervisor.BadRequest, match="plain function"):
+                sup.add_sink("sink", sink)
+        for sink in (*(lambda *args, f=f: f(*args) for f in unfit), lambda *args: sys.exit()):
             with pytest.raises(supervisor.StreamError) as caught:
                 sup.complete("Hi", sinks=[sink])
             assert outcome(caught.value.result) == ("failed", "sink")
@@ -227,8 +269,7 @@ import os, sys, supervisor
 config = supervisor.Config(upstreams={"m": supervisor.Upstream(url=sys.argv[1], model="m")})
 print(sorted({"supervisor.aio", "supervisor.sync", "asyncio"} & set(sys.modules)), flush=True)
 
-never_closed = supervisor.sync.open_supervisor(config)
-sup = never_closed.__enter__()
+sup = supervisor.sync.open_supervisor(config).__enter__()
 sup.add_sink("last", lambda info, chunks: print(list(chunks)[-1].reason, flush=True))
 sup.submit("stall")
 if os.fork() == 0:
@@ -247,3 +288,37 @@ def test_a_script_that_forks_and_never_closes(url):
     argv = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PROGRAM, f"{url}/v1"]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE)
     assert (done.stdout.split(), done.stderr) == (["[]", "True", "Hello", "shutdown"], "")
+
+
+LEFT_OPEN = """
+import asyncio, multiprocessing, os, sys, supervisor
+
+config = supervisor.Config(upstreams={"m": supervisor.Upstream(url=sys.argv[1], model="m")})
+
+async def sink(info, chunks):
+    print([chunk async for chunk in chunks][-1].status, flush=True)
+
+async def use():
+    async with supervisor.aio.open_supervisor(config) as sup:
+        print((await sup.complete("Hi", sinks=[sink])).text, sup.statistics().queued, flush=True)
+    sup = await supervisor.aio.open_supervisor(config).__aenter__()
+    await sup.submit("stall", sinks=[sink])
+
+async def parent():
+    await supervisor.aio.open_supervisor(config).__aenter__()
+    child = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(use()))
+    child.start()
+    child.join()
+
+loop = asyncio.new_event_loop()
+loop.run_until_complete(parent())
+loop.close()
+asyncio.run(use())
+os._exit(0)
+"""
+
+
+def test_a_supervisor_left_open_by_a_parent_or_a_closed_loop_is_not_in_the_way(url):
+    argv = [sys.executable, "-c", LEFT_OPEN, f"{url}/v1"]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.stdout.split() == ["completed", "Hello", "0", "cancelled"] * 2, done.stderr
