@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self, cast
 
 import attrs
@@ -28,6 +28,8 @@ from supervisor.chunks import (
 from supervisor.errors import SupervisorError
 from supervisor.request import Message
 from supervisor.typed import Conversion, Value
+
+Join = Callable[[list[str]], str]
 
 
 @attrs.frozen(kw_only=True)
@@ -56,7 +58,7 @@ class Result(Generic[Value]):
         return cls.from_packed(items)
 
     @classmethod
-    def from_packed(cls, items: Iterable[Packed]) -> Self:
+    def from_packed(cls, items: Iterable[Packed], join: Join = "".join) -> Self:
         text: list[str] = []
         others: list[Chunk] = []
         has_hole, seq = False, 0
@@ -81,9 +83,9 @@ class Result(Generic[Value]):
             raise ValueError("some of the stream's chunks are missing, so it has no result")
         return cls(
             end=end,
-            text="".join(text),
-            reasoning="".join(c.text for c in others if isinstance(c, Reasoning)),
-            refusal="".join(c.text for c in others if isinstance(c, Refusal)),
+            text=join(text),
+            reasoning=join([c.text for c in others if isinstance(c, Reasoning)]),
+            refusal=join([c.text for c in others if isinstance(c, Refusal)]),
             # A required sink or the journal can still fail a stream after its calls have gone out.
             tool_calls=[c for c in others if isinstance(c, ToolCall) and end.status == "completed"],
             citations=_citations(others),

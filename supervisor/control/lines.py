@@ -14,25 +14,26 @@ class LineSocket(ClientSocket):
         self._scanned = 0
         self._skipping = False
 
-    async def receive(self, limit: int) -> bytes:
+    async def receive(self) -> bytes:
         """The next line; what is left at EOF; then nothing.
 
         Raises `Refused` as soon as a line cannot be held, and then skips the rest of it.
         """
         buffer = self._buffer
-        while (end := buffer.find(b"\n", self._scanned)) < 0 or end > limit:
-            if len(buffer) > limit:
-                self._skip(end)
-                raise Refused("too_large", f"the line is over limits.request_bytes ({limit})")
-            self._scanned = len(buffer)
-            try:
+        try:
+            while (end := buffer.find(b"\n", self._scanned)) < 0:
+                self.check_size(len(buffer))
+                self._scanned = len(buffer)
                 size = min(max(len(buffer), FIRST_READ), SMALL)
                 if not self._add(await self.receive_some(size, held=len(buffer))):
-                    return self._take(len(buffer))
-            except Refused:
-                self._skip(end)
-                raise
-        return self._take(end + 1)
+                    break
+        except Refused:
+            self._skipping = True
+            self._take(len(buffer))
+            raise
+        line = self._take(end + 1 or len(buffer))
+        self.check_size(len(line) - (end >= 0), line)
+        return line
 
     def _add(self, data: bytes) -> bool:
         """False at the end."""
@@ -45,11 +46,7 @@ class LineSocket(ClientSocket):
         return True
 
     def _take(self, size: int) -> bytes:
-        taken = bytes(self._buffer[:size])
+        taken = bytes(memoryview(self._buffer)[:size])
         del self._buffer[:size]
         self._scanned = 0
         return taken
-
-    def _skip(self, end: int) -> None:
-        self._skipping = end < 0
-        self._take(len(self._buffer) if end < 0 else end + 1)

@@ -109,7 +109,7 @@ class ControlServer:
             try:
                 # Requests sent ahead are already here, and must not keep other clients waiting.
                 await trio.lowlevel.checkpoint()
-                return await lines.receive(self.service.supervisor.config.limits.request_bytes)
+                return await lines.receive()
             finally:
                 self._idle.remove(scope)
         return b""

@@ -17,6 +17,7 @@ from supervisor.request import Request
 from supervisor.service.reports import Reply, Reports, arguments, between
 from supervisor.service.streams import StreamService
 from supervisor.structure import checked, unknown
+from supervisor.wire.formats.texts import LongTexts
 
 PROTOCOL = 1
 
@@ -135,6 +136,11 @@ class Session:
             "problems": self._host.problems(),
         }
 
+    async def _show(self, fields: dict[str, Any]) -> None:
+        texts = LongTexts()
+        line = encode_lines([await self._reports.show(fields, texts)])
+        await self._lines.send_parts(texts.fill(line), texts.size if texts else 0)
+
     async def _delete(self, fields: dict[str, Any]) -> Reply:
         stream = await self._service.find(arguments(fields, _Target).id, self._viewer)
         await self._service.delete(stream)
@@ -160,7 +166,7 @@ OPERATIONS: dict[str, Callable[[Session, dict[str, Any]], Awaitable[Reply | None
     "cancel": Session._cancel,
     "status": Session._status,
     "list": lambda session, fields: session._reports.list(fields),
-    "show": lambda session, fields: session._reports.show(fields),
+    "show": Session._show,
     "delete": Session._delete,
     "usage": lambda session, fields: session._reports.usage(fields),
     "price": Session._price,

@@ -21,7 +21,7 @@ from supervisor.chunks import (
 from supervisor.config import Overflow
 from supervisor.core.memory import Memory
 from supervisor.errors import Refused
-from supervisor.result import Result
+from supervisor.result import Join, Result
 
 READER_CAPACITY = 256
 
@@ -119,9 +119,9 @@ class StreamLog:
         self._result = self._result or Result.from_packed([*self.items, self.end])
         return self._result
 
-    def so_far(self) -> Result:
+    def so_far(self, join: Join = "".join) -> Result:
         """The output up to now. Its `end` means nothing unless the stream has ended."""
-        return Result.from_packed([*self.items, self.end or End(seq=0, status="failed")])
+        return Result.from_packed([*self.items, self.end or End(seq=0, status="failed")], join)
 
     def characters(self) -> int:
         """How much text, reasoning and refusal there is."""
@@ -228,8 +228,8 @@ class Cursor:
         numbered = enumerate(self._items[start : self.position], start + 1)
         return [item if isinstance(item, str) else replace(item, seq=n) for n, item in numbered]
 
-    def so_far(self) -> Result:
-        return self._log.so_far()
+    def so_far(self, join: Join = "".join) -> Result:
+        return self._log.so_far(join)
 
     def close(self) -> None:
         if not self.is_closed:

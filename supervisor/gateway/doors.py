@@ -58,15 +58,17 @@ class Doors:
                 await exchange.relay(stream, reply.render, reply.keep_alive)
             while stream.end is None:
                 await stream.feed(reply.gather)
-            if exchange.started:
+            if reply.rest:
+                sending = exchange.write_long(reply.rest, writer.texts)
+            elif exchange.started:
                 return
-            if stream.end.status == "completed":
+            elif stream.end.status == "completed":
                 async with service.clients.turn_to_reply(stream.resident):
-                    sending = exchange.reply_json(200, reply.whole())
+                    sending = exchange.reply_json(200, reply.whole(), writer.texts)
             else:
                 exchange.reply_headers["x-streamsup-upstream"] = str(stream.end.upstream)
                 sending = Problem.of_end(stream.end, tap).send(exchange)
-        # And from here on, only the encoded reply.
+        # And from here on, only the reply.
         del stream, reply, writer, tap
         await sending
 

@@ -22,6 +22,7 @@ from supervisor.service.callers import Caller
 from supervisor.service.clients import SMALL, ClientBuffers
 from supervisor.service.sockets import ClientSocket, Render
 from supervisor.service.streams import Replay
+from supervisor.wire.formats.texts import LongTexts
 
 # Seconds of silence after which a half-sent body gives up its room.
 _PATIENCE = 60
@@ -95,18 +96,16 @@ class Exchange:
 
     async def read_body(self) -> bytes:
         """The body, once. Raises `Refused` as soon as it cannot be taken."""
-        request, limit = self.request, self._client.limits.request_bytes
+        request = self.request
         try:
             while True:
-                if max(request.length or 0, len(request.body)) > limit:
-                    raise Refused(
-                        "too_large", f"the body is larger than limits.request_bytes ({limit})"
-                    )
+                self._client.check_size(max(request.length or 0, len(request.body)))
                 if request.fault is not None:
                     raise request.fault
                 if request.is_complete:
                     self._client.watch()
-                    return bytes(request.body)
+                    self._client.check_size(len(body := bytes(request.body)), body)
+                    return body
                 if self._owes_continue:
                     self._owes_continue = False
                     await self._client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -139,11 +138,15 @@ class Exchange:
         else:
             await self._client.send(head, body)
 
-    def reply_json(self, status: int, value: object) -> Awaitable[None]:
+    def reply_json(
+        self, status: int, value: object, texts: LongTexts | None = None
+    ) -> Awaitable[None]:
         """Encodes `value` at once, so that the caller can let go of it before waiting."""
         body = bytearray()
         _ENCODER.encode_into(value, body)
         body += b"\n"
+        if texts:
+            return self._reply_long(status, bytes(body), texts)
         return self.reply(status, body, "application/json")
 
     async def reply_empty(self) -> None:
@@ -159,14 +162,16 @@ class Exchange:
         `keep_alive()` after each long silence. `render` is called by whoever writes the chunks.
 
         The head goes out with the first bytes. If the stream fails before that, its `End` is not
-        rendered and the reply is left unstarted, so that the failure can have a status.
+        rendered and the reply is left unstarted, so that the failure can have a status. If the
+        `End` is rendered as nothing, the reply stays open for more.
         """
 
         def frame(batch: list[Chunk]) -> bytes:
             if type(end := batch[-1]) is not End:
                 return self._frame(data) if (data := render(batch)) else b""
             if self.started or end.status == "completed":
-                return self._frame(render(batch)) + self._last_chunk()
+                data = render(batch)
+                return self._frame(data) + (self._last_chunk() if data else b"")
             return b""
 
         self._client.watch()
@@ -175,6 +180,10 @@ class Exchange:
     async def write(self, events: bytes) -> None:
         """Send server-sent events, ahead of a `relay` or after one that raised."""
         await self._client.send(self._frame(events))
+
+    async def write_long(self, data: bytes, texts: LongTexts) -> None:
+        """Send more of a reply that has started, with `texts` filled in."""
+        await self._client.send_parts(map(self._frame, texts.fill(data)), texts.size)
 
     async def finish(self) -> None:
         if self._owes_last_chunk:
@@ -191,12 +200,19 @@ class Exchange:
         closing = "" if self.keeps_alive else "connection: close\r\n"
         return f"{line}\r\ndate: {_date(int(time.time()))}\r\n{own}{fields}{closing}\r\n".encode()
 
+    def _open_ended_head(self, status: int, fields: str) -> bytes:
+        # HTTP/1.0 has no chunks. Its reply ends with the connection.
+        self._owes_last_chunk = chunked = self.request.is_http_1_1
+        return self._head(status, fields + "transfer-encoding: chunked\r\n" * chunked)
+
+    async def _reply_long(self, status: int, body: bytes, texts: LongTexts) -> None:
+        head = self._open_ended_head(status, "content-type: application/json\r\n")
+        await self._client.send(head, held=texts.size)
+        await self.write_long(body, texts)
+
     def _frame(self, data: bytes) -> bytes:
         if not self.started:
-            # HTTP/1.0 has no chunks. Its reply ends with the connection.
-            self._owes_last_chunk = chunked = self.request.is_http_1_1
-            head = self._head(200, _EVENT_FIELDS + "transfer-encoding: chunked\r\n" * chunked)
-            return head + self._frame(data)
+            return self._open_ended_head(200, _EVENT_FIELDS) + self._frame(data)
         return b"%x\r\n%b\r\n" % (len(data), data) if data and self._owes_last_chunk else data
 
     def _last_chunk(self) -> bytes:

@@ -11,6 +11,7 @@ from supervisor.errors import BadRequest, Refused
 from supervisor.gateway.exchange import Exchange
 from supervisor.service.reports import Reports
 from supervisor.service.streams import StreamService
+from supervisor.wire.formats.texts import LongTexts
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
@@ -53,7 +54,8 @@ class Page:
 
     async def stream(self, exchange: Exchange, id: str) -> None:
         fields = _fields(exchange) | {"id": id}
-        await exchange.reply_json(200, await self._reports(exchange).show(fields))
+        texts = LongTexts()
+        await exchange.reply_json(200, await self._reports(exchange).show(fields, texts), texts)
 
     async def usage(self, exchange: Exchange) -> None:
         await exchange.reply_json(200, await self._reports(exchange).usage(_fields(exchange)))

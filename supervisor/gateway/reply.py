@@ -1,6 +1,6 @@
 """From a stream's chunks to the reply at a door: passed on if it can be, and otherwise written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import attrs
 
@@ -8,6 +8,7 @@ from supervisor.chunks import Chunk, End, Opaque, Reasoning, Refusal, Retry, Tex
 from supervisor.core.log import Cursor
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
+from supervisor.result import Result
 from supervisor.wire.formats.writer import EventRelay, Json, ReplyWriter
 from supervisor.wire.tap import Tap, TappedAttempt
 
@@ -26,15 +27,21 @@ class DoorReply:
     # The upstream that the request's `model` named.
     _first: str
     _exchange: Exchange
-    _remember: Callable[[str, bytes], None]
+    _remember: Callable[[str, Iterable[bytes]], None]
     # The attempt that the client is hearing, and if its events are passed on, their relay.
     _source: TappedAttempt | None = None
     _relay: EventRelay | None = None
     _asked_model: str = attrs.Factory(lambda self: self._writer.model, takes_self=True)
+    # The last events, if they are left for the caller to send with the writer's long texts.
+    rest: bytes = b""
 
     def render(self, batch: list[Chunk]) -> bytes:
         if type(end := batch[-1]) is End:
-            return self._ending(end)
+            ending = self._ending(end)
+            if not self._writer.texts:
+                return ending
+            self.rest = ending
+            return b""
         if self._relay is not None and Retry not in map(type, batch):
             # A client that is far behind gets its events at the pace of the chunks.
             is_behind = self._relay.source.size > _ONE_WRITE
@@ -68,8 +75,7 @@ class DoorReply:
 
     def whole(self) -> Json:
         self.gather([])
-        result = self._stream.so_far()
-        self._writer.prepare(self._tap.request, result)
+        result = self._result()
         whole = (self._relay and self._relay.whole()) or self._writer.whole_of(result)
         self._note_issued()
         return whole
@@ -81,11 +87,19 @@ class DoorReply:
             return before + writer.break_off(Problem.of_end(end, self._tap))
         if self._source is None:
             self._hear(self._tap.sources[-1])
-        result, relay = self._stream.so_far(), self._relay
-        writer.prepare(self._tap.request, result)
+        result, relay = self._result(), self._relay
+        if writer.texts:
+            writer.abridge()
         events = [relay.take(), *relay.ending(result)] if relay else writer.ending(result)
         self._note_issued()
         return b"".join(events)
+
+    def _result(self) -> Result:
+        texts = self._writer.texts
+        texts.size = self._stream.resident
+        result = self._stream.so_far(texts.join)
+        self._writer.prepare(self._tap.request, result)
+        return result
 
     def _hear(self, source: TappedAttempt) -> None:
         self._source, is_first = source, source.upstream == self._first
@@ -103,4 +117,4 @@ class DoorReply:
 
     def _note_issued(self) -> None:
         for key, value in (*self._writer.issued(), *(self._relay.issued() if self._relay else ())):
-            self._remember(key, value)
+            self._remember(key, self._writer.texts.fill(value))

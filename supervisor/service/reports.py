@@ -10,6 +10,7 @@ import trio
 from supervisor.errors import BadRequest
 from supervisor.service.streams import StreamService
 from supervisor.structure import checked, parse_duration, structure
+from supervisor.wire.formats.texts import LongTexts
 
 T = TypeVar("T")
 
@@ -81,12 +82,12 @@ class Reports:
         records, cursor = await self._service.store.page(self._viewer, page.before, page.limit)
         return {"type": "list", "streams": records, "next": cursor}
 
-    async def show(self, fields: dict[str, Any]) -> Reply:
+    async def show(self, fields: dict[str, Any], texts: LongTexts) -> Reply:
         query, service = arguments(fields, _Show), self._service
         id = await service.latest(self._owner) if query.id is None else query.id
         stream = await service.find(id, self._viewer)
         progress = None if stream.end else service.supervisor.progress(stream.id)
-        shown = await service.describe(stream) if query.content else {}
+        shown = await service.describe(stream, texts) if query.content else {}
         record = msgspec.structs.asdict(stream)
         return {"type": "stream", **record, "progress": progress, **shown}
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import trio
 
@@ -40,6 +40,18 @@ class ClientSocket:
     def limits(self) -> Limits:
         return self._clients.limits
 
+    def check_size(self, size: int, whole: bytes = b"") -> None:
+        """Refuse a request before it is parsed, which takes several times its `size`."""
+        limits = self._clients.limits
+        if size > (limit := limits.request_bytes):
+            raise Refused("too_large", f"the request is larger than limits.request_bytes ({limit})")
+        if 8 * size > (limit := limits.memory_bytes):
+            # For the sake of one character, Python may take four bytes for each.
+            parts = 5 if whole.isascii() and b"\\u" not in whole else 8
+            if parts * size > limit:
+                share = f"1/{parts} of limits.memory_bytes ({limit})"
+                raise Refused("too_large", f"the request is larger than {share}")
+
     async def receive_some(self, size: int, *, held: int | None = None) -> bytes:
         """Empty at the end. Raises `Refused` if the `held` bytes of a request must be given up."""
         if held is None or held + size <= 2 * FIRST_READ:
@@ -60,23 +72,28 @@ class ClientSocket:
         return data
 
     async def send(
-        self, *pieces: bytes | bytearray | memoryview, cursor: Cursor | None = None
+        self, *pieces: bytes | bytearray | memoryview, cursor: Cursor | None = None, held: int = 0
     ) -> None:
-        """This is a checkpoint only if the peer is behind. `cursor` is where they came from."""
+        """This is a checkpoint only if the peer is behind, or memory is `held` for the rest of
+        the reply, which is then counted throughout. `cursor` is where the pieces came from."""
         for rest in pieces:
-            sent: int | None = self._send_some(rest)
+            sent: int | None = 0 if held else self._send_some(rest)
             while sent is not None and sent < len(rest):
                 rest = memoryview(rest)[sent:]
                 graces = min(1 + self._sent / _BYTES_PER_GRACE, _MOST_GRACES)
                 grace = graces * self.limits.reader_grace
                 sent = await self._clients.wait(
-                    Stall(sum(map(len, pieces)), grace, is_reply=True, cursor=cursor),
+                    Stall(held + sum(map(len, pieces)), grace, is_reply=True, cursor=cursor),
                     functools.partial(trio.lowlevel.wait_writable, self.socket),
                     functools.partial(self.socket.send, rest),
                 )
                 self._sent += sent or 0
             if sent is None:
                 raise ConnectionError("the peer does not read its reply")
+
+    async def send_parts(self, parts: Iterable[bytes], held: int) -> None:
+        for part in parts:
+            await self.send(part, held=held)
 
     async def relay(
         self, chunks: Cursor | Replay, render: Render, keep_alive: Callable[[], bytes] | None = None

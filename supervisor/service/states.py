@@ -1,7 +1,7 @@
 """Opaque state that clients do not send back, remembered for their next turn."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from supervisor.errors import Refused
 
@@ -37,11 +37,15 @@ class StateMemory:
 
         return recall
 
-    def remember(self, owner: str, key: str, value: bytes) -> None:
+    def remember(self, owner: str, key: str, parts: Iterable[bytes]) -> None:
         if self.recall(owner, key) is not None:
             self._forget(owner, key)
-        # A copy, without the room to grow that an encoder leaves.
-        self._entries.setdefault(owner, OrderedDict())[key] = bytes(memoryview(value))
+        value = bytearray()
+        for part in parts:
+            if len(value) + len(part) + _OVERHEAD > self._limit():
+                return
+            value += part
+        self._entries.setdefault(owner, OrderedDict())[key] = bytes(value)
         self._count(owner, len(value) + _OVERHEAD)
         while self._total > self._limit():
             [(largest, _)] = self._sizes.most_common(1)

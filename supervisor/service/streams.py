@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import re
+import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ from supervisor.service.clients import ClientBuffers
 from supervisor.service.states import StateMemory
 from supervisor.service.store import Idempotency, Record, Store
 from supervisor.wire.formats.stored import shown_request
+from supervisor.wire.formats.texts import LongTexts
 
 _ID_LENGTH = 16
 _MAX_KEY = 256
@@ -144,7 +146,7 @@ class StreamService:
             if (stream := await self.find(stream.id, None)).end is None:
                 await self.store.cancel_queued(stream)
 
-    async def describe(self, stream: Record) -> dict[str, Any]:
+    async def describe(self, stream: Record, texts: LongTexts) -> dict[str, Any]:
         """Its `request` and its `result` so far, each None if it was not kept, and its `end`."""
         result, end = None, stream.end
         if end is None and (live := self.supervisor.record(stream.id)):
@@ -152,12 +154,13 @@ class StreamService:
             with self.follow(stream) as cursor:
                 assert isinstance(cursor, Cursor)
                 async with self.clients.turn_to_reply(cursor.resident + len(live.request)):
-                    result = cursor.so_far()
+                    texts.size = cursor.resident
+                    result = cursor.so_far(texts.join)
         else:
             async with self.clients.turn_to_reply(stream.bytes):
                 request = await self.store.request(stream.id)
                 if stream.kept and end is not None:
-                    result, end = await self._read_back(stream.id, end)
+                    result, end = await self._read_back(stream.id, end, texts)
         shown = attrs.filters.exclude("end", "opaque", "_conversion")
         return {
             "end": end,
@@ -199,13 +202,14 @@ class StreamService:
             await self.store.accept(stream, idempotency)
         return stream.id
 
-    async def _read_back(self, id: str, end: End) -> tuple[Result | None, End]:
+    async def _read_back(self, id: str, end: End, texts: LongTexts) -> tuple[Result | None, End]:
         chunks: list[Chunk] = []
         replay = Replay(self.store, id, end, 0)
         while not (chunks and isinstance(last := chunks[-1], End)):
             chunks += condensed(await replay.receive())
+        texts.size = sum(sys.getsizeof(getattr(chunk, "text", "")) for chunk in chunks)
         # With a hole, as when it is erased meanwhile, the text would pass for the whole.
-        return None if any(map(is_hole, chunks)) else Result.from_packed(chunks), last
+        return None if any(map(is_hole, chunks)) else Result.from_packed(chunks, texts.join), last
 
     def _unwritten(self) -> Refused:
         """Why a stream that is not running has no end in the store."""

@@ -201,10 +201,12 @@ async def test_a_call_s_state_is_not_given_to_another_conversation_with_the_same
 
 def test_the_memory_is_bounded_and_its_greediest_owner_pays():
     memory = StateMemory(lambda: 100_000)
-    memory.remember("modest", "key", b"kept")
+    memory.remember("modest", "key", [b"ke", b"pt"])
     for number in range(1000):
-        memory.remember("greedy", str(number), b"x" * 1000)
+        memory.remember("greedy", str(number), [b"x" * 1000])
         assert memory.recall("greedy", "0")
+    memory.remember("modest", "too large", itertools.repeat(b"x" * 1000))
+    assert memory.recall("modest", "too large") is None
     assert memory.recall("modest", "key") == b"kept"
     assert 50 < sum(bool(memory.recall("greedy", str(n))) for n in range(1000)) < 100
     assert memory.recall("modest", "0") is None
@@ -234,6 +236,38 @@ async def test_a_response_that_was_tried_again_cannot_be_built_on(door):
     assert last["type"] == "response.completed"
     reply = await post(door, "responses", previous_response_id=last["response"]["id"], **fields)
     assert (reply.status_code, len(door.mock.requests)) == (400, 2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_long_answer_is_whole_in_each_place_that_repeats_it(door, stream):
+    pieces = ["🙂", *(f'{number} "\\\x01é\n' * 50 for number in range(500)), "y" * 70_000]
+    cited = raw(data({"citations": ["https://a.example/"], "choices": []}))
+    await door.open([think(*pieces[::-1]), *pieces, cited])
+    text, thought = "".join(pieces), "".join(pieces[::-1])
+
+    reply = await post(door, "responses", model="mock", stream=stream)
+    response = events(reply.text)[-1]["response"] if stream else reply.json()
+    reasoning, message = response["output"]
+    [part] = message["content"]
+    assert (reasoning["summary"][0]["text"], part["text"]) == (thought, text)
+    assert part["annotations"][0]["end_index"] == len(text)
+
+    history = [*HELLO, {"type": "item_reference", "id": message["id"]}, *HELLO]
+    assert (await post(door, "responses", history=history, model="mock")).status_code == 200
+    assert door.mock.requests[-1].json["messages"][1]["content"] == text
+
+    message = (await door.chat()).json()["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == (thought, text)
+    assert message["annotations"][0]["url_citation"]["end_index"] == len(text)
+
+
+@pytest.mark.parametrize("model", ["mock", "anthropic"])
+async def test_a_long_message_is_whole_and_leaves_its_connection_usable(door, model):
+    pieces = [f"{number} 🙂\n" * 100 for number in range(500)]
+    await door.open([think(*pieces[::-1]), *pieces])
+    async with open_sdks(door.url, TOKEN) as ask:
+        for stream in (False, True, False):
+            assert (await ask("messages", model, stream=stream)).text == "".join(pieces)
 
 
 async def test_state_cannot_multiply_a_request(door):

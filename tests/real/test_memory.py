@@ -58,9 +58,9 @@ def turn(request):
 class Rig(Door):
     """A daemon that has served one request at each door, and is idle."""
 
-    async def start(self, limit, extra=""):
+    async def start(self, limit, extra="", *turns):
         self.limit = limit
-        await self.open(turn, extra=f"{extra}\n[limits]\nmemory_bytes = {limit}")
+        await self.open(*turns or [turn], extra=f"{extra}\n[limits]\nmemory_bytes = {limit}")
         assert (await self.chat()).status_code == 200
         await self.daemon.read(op="attach", id=await detach(self.daemon, "Hi"))
         self.idle = self.daemon.resident_bytes
@@ -294,3 +294,53 @@ async def test_many_uploads_at_once(rig, clients, where, size):
     replies = [await read_until(stream, verdict) for stream in told]
     queued = (await rig.status())["queued"]
     assert queued > 20 and queued + sum(b"overloaded" in reply for reply in replies) == 300
+
+
+# One emoji makes Python take four bytes for each character, and JSON takes six for these.
+AWKWARD = ["🙂", *(f"{i}" + "x" * 3500 + "\x01" * 500 for i in range(2000))]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("chat/completions", asking("Hi")),
+        ("chat/completions", asking("Hi", stream=True)),
+        ("messages", asking("Hi", max_tokens=9)),
+        ("messages", asking("Hi", max_tokens=9, model="anthropic")),
+        ("responses", {"input": "Hi"}),
+        ("responses", {"input": "Hi", "stream": True}),
+    ],
+)
+async def test_one_reply_of_half_the_limit(rig, path, fields):
+    await rig.start(16 * MB, "", "Hi", "Hi", AWKWARD)
+    reply = await rig.request("POST", f"/v1/{path}", json={"model": "mock", **fields})
+    assert reply.status_code == 200 and reply.content.count(b"x" * 3500) >= 2000
+    assert await rig.peak() <= 1.25
+    await rig.until(memory_bytes=0)
+
+
+@pytest.mark.parametrize("ending", [[], [stall()]], ids=["stored", "live"])
+async def test_showing_a_stream_of_half_the_limit(rig, ending):
+    await rig.start(16 * MB, "", "Hi", "Hi", [*AWKWARD, *ending])
+    id = await detach(rig.daemon, "Hi")
+    await (reaches(rig.daemon, id, seq=len(AWKWARD)) if ending else rig.until(memory_bytes=0))
+    at_the_door = (await rig.request("GET", f"/v1/streams/{id}")).json()
+    for shown in (at_the_door, await rig.daemon.ask(op="show", id=id)):
+        assert shown["result"]["text"] == "".join(AWKWARD)
+    assert await rig.peak() <= 1.25
+
+
+@pytest.mark.parametrize(("start", "parts"), [("Hi ", 5), ("Hi 🙂", 8)])
+@pytest.mark.parametrize("where", ["door", "socket"])
+async def test_the_largest_request_and_larger_ones(rig, where, start, parts):
+    async def refusal(size):
+        fields = asking(start + "x" * size)
+        if where == "door":
+            return (await rig.chat(**fields)).json().get("error", {}).get("code")
+        return (await rig.daemon.ask(op="submit", detach=True, **fields)).get("code")
+
+    await rig.start(16 * MB)
+    assert await refusal(14 * MB) == await refusal(rig.limit // parts) == "too_large"
+    assert await refusal(rig.limit // parts - 200) is None
+    await rig.until(memory_bytes=0)
+    assert await rig.peak() <= 1.5

@@ -102,8 +102,8 @@ class ChatWriter(ReplyWriter):
         self.usage = result.end.usage
         self._native_reason = {"native_finish_reason": result.end.finish_raw}
         # Where in the text a source is used is not kept, so each covers all of it.
-        span = {"start_index": 0, "end_index": len(result.text)}
         if sources := [{"url": s.url, "title": s.title or ""} for s in result.citations if s.url]:
+            span = {"start_index": 0, "end_index": self.texts.length(result.text)}
             notes = [{"type": "url_citation", "url_citation": source | span} for source in sources]
             self._extras["annotations"] = notes
         if result.opaque or result.reasoning:

@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from supervisor.chunks import Usage, replace
+from supervisor.chunks import Packed, Usage, replace
 from supervisor.result import Result
 from supervisor.wire.conversation import parsed_arguments
 from supervisor.wire.formats.state import good_id, mark
@@ -217,21 +217,21 @@ class MessagesRelay(TypedRelay):
 
     def fold(self) -> None:
         events, self.source.events, self.source.size = self.source.events, [], 0
-        for _, data, _ in events or ():
+        for _, data, made in events or ():
             if event := parse_event(data):
                 for edited in self.edit(event, is_seen=False):
-                    self._fold(edited)
+                    self._fold(edited, made)
 
     def whole(self) -> Json | None:
         for block, pieces in self._blocks.values():
-            texts = {name: "".join(parts) for name, parts in pieces.items()}
-            if arguments := texts.pop("partial_json", ""):
+            if arguments := "".join(pieces.pop("partial_json", ())):
                 block["input"] = _input(arguments)
+            texts = {name: self.writer.texts.join(parts) for name, parts in pieces.items()}
             block |= {name: f"{block.get(name) or ''}{text}" for name, text in texts.items()}
         content = [block for block, _ in self._blocks.values()]
         return self._message | {"content": content} if "model" in self._message else None
 
-    def _fold(self, event: Json) -> None:
+    def _fold(self, event: Json, made: list[Packed]) -> None:
         match event:
             case {"type": "message_start", "message": dict(message)}:
                 self._message = message
@@ -247,7 +247,10 @@ class MessagesRelay(TypedRelay):
                 block, pieces = self._blocks.get(str(event.get("index")), ({}, {}))
                 for name, value in delta.items():
                     if name in ("text", "thinking", "partial_json") and isinstance(value, str):
-                        pieces.setdefault(name, []).append(value)
+                        # The stream's own string, if it has one, takes no more memory.
+                        said = (getattr(chunk, "text", chunk) for chunk in made)
+                        same = next((str(text) for text in said if text == value), value)
+                        pieces.setdefault(name, []).append(same)
                     elif name == "citation" and isinstance(block.get("citations"), list):
                         block["citations"].append(value)
                     elif name != "type":

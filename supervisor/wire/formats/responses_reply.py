@@ -245,7 +245,7 @@ def _annotations(block: ReplyBlock) -> list[Json]:
     if not block.sources:
         return []
     # Where in the text a source is used is not kept, so each covers all of it.
-    span = {"type": "url_citation", "start_index": 0, "end_index": len(block.text)}
+    span = {"type": "url_citation", "start_index": 0, "end_index": block.length}
     return [span | {"url": source.url, "title": source.title or ""} for source in block.sources]
 
 

@@ -10,6 +10,7 @@ import msgspec
 from supervisor.chunks import Citation, Opaque, Packed, Reasoning, Refusal, ToolCall, Usage
 from supervisor.result import Result
 from supervisor.wire.formats.state import State, seal, token_key
+from supervisor.wire.formats.texts import LongTexts
 from supervisor.wire.native import Fields
 from supervisor.wire.payload import UNDECODED, json_or_text, to_json
 from supervisor.wire.tap import Tapped, TappedAttempt
@@ -60,6 +61,8 @@ class ReplyBlock:
     call_index: int = 0
     token: str = ""
     sources: list[Citation] = attrs.Factory(list)
+    # Of the text that those cover.
+    length: int = 0
     # All of a delta's event that comes before its text, which is rendered once.
     lead: bytes = b""
 
@@ -87,6 +90,7 @@ class ReplyWriter(abc.ABC):
         self.upstream_id = ""
         self.usage: Usage | None = None
         self.blocks: list[ReplyBlock] = []
+        self.texts = LongTexts()
         self.has_opened = False
         # The block that is open, and the index of the next.
         self.block: ReplyBlock | None = None
@@ -130,8 +134,9 @@ class ReplyWriter(abc.ABC):
         still have failed.
         """
         self.usage, calls = result.end.usage, calls_to_send(result)
-        if self.block is not None and self.block.kind == "text":
+        if self.block is not None and self.block.kind == "text" and result.citations:
             self.block.sources = [source for source in result.citations if source.url]
+            self.block.length = self.texts.length(self.block.text)
         events = self.leave()
         # State after the last words is never needed, and clients take the last block as the answer.
         if self.states and (calls or not result.text):
@@ -154,6 +159,11 @@ class ReplyWriter(abc.ABC):
                 self.say(kind, text)
         self.ending(result)
         return self.whole(reason_of(result))
+
+    def abridge(self) -> None:
+        """Put a stand-in for the open block's text, which the end of a stream may repeat."""
+        if (block := self.block) is not None:
+            block.pieces = [self.texts.join(list(map(str, block.pieces)))]
 
     def text_of(self, *kinds: Prose) -> str:
         return "".join(block.text for block in self.blocks if block.kind in kinds)
