@@ -84,8 +84,8 @@ class Writer:
         self._records: dict[str, Record] = {}
         self._content: dict[tuple[str, int], Row] = {}
         self._flushing = trio.Event()
-        # Bytes since other tasks last had a turn, and since the backlog was last measured.
-        self._encoded = self._unmeasured = 0
+        # Bytes since other tasks had a turn, the backlog was measured, and a group was written.
+        self._encoded = self._unmeasured = self._grouped = 0
         # Requests that were refused, though their rows may have reached the disk.
         self._retracted: set[str] = set()
 
@@ -225,6 +225,10 @@ class Writer:
         if cursor := self._cursors.pop(entry.record.id, None):
             while self._collect(cursor):
                 await trio.lowlevel.cancel_shielded_checkpoint()
+                if self._is_group_full:
+                    self.flusher.poke()
+                    with trio.CancelScope(shield=True):
+                        await in_time(self.flusher.settle)
             entry.seq = cursor.position
             cursor.close()
 
@@ -236,6 +240,7 @@ class Writer:
             if len(entry.tail.lines) >= _ROW_BYTES:
                 self._add(entry, *entry.tail.next_row(cursor.position))
             self._encoded += len(lines)
+            self._grouped += len(lines)
             if self._encoded >= _TURN_BYTES:
                 self._encoded = 0
                 return True
@@ -269,12 +274,14 @@ class Writer:
             cursor.note_stored()
             while id in self._cursors and self._collect(cursor):
                 await trio.lowlevel.checkpoint()
+                if self._is_group_full:
+                    break
             if id in self._cursors and (entry := self._entries[id]).tail.has_news:
                 self._add(entry, *entry.tail.next_row(cursor.position))
         if self._cursors:
             self.flusher.poke()
         records, self._records = self._records, {}
-        content, self._content = self._content, {}
+        content, self._content, self._grouped = self._content, {}, 0
         retracted = list(self._retracted)
         self.changed.set()
         rows, spending = list(content.values()), self.ledger.unsaved()
@@ -318,6 +325,11 @@ class Writer:
             if id in self._cursors:
                 self._supervisor.fail(id, Failure("storage", problem))
         self._trim_backlog()
+
+    @property
+    def _is_group_full(self) -> bool:
+        """The rest then waits in its log, where it takes as little as a sixth of its JSON."""
+        return self.problem is None and self._grouped > self._backlog_limit / 2
 
     @property
     def _backlog_limit(self) -> float:
