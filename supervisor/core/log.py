@@ -1,23 +1,14 @@
 """A stream's log of chunks, which has one writer, and the cursors by which everybody reads it."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
+from typing import cast
 
 import trio
 
-from supervisor.chunks import (
-    Chunk,
-    End,
-    Gap,
-    Opaque,
-    Packed,
-    Retry,
-    ToolCall,
-    is_much_text,
-    replace,
-    unpack,
-)
+from supervisor.chunks import Chunk, End, Gap, Opaque, Packed, Retry, ToolCall, replace, unpack
 from supervisor.config import Overflow
 from supervisor.core.memory import Memory
 from supervisor.errors import Refused
@@ -125,8 +116,9 @@ class StreamLog:
 
     def characters(self) -> int:
         """How much text, reasoning and refusal there is."""
-        if is_much_text(self.items):
-            return sum(map(len, self.items))
+        # As a rule they are all strings, and no other chunk has a length.
+        with contextlib.suppress(TypeError):
+            return sum(map(len, cast("list[str]", self.items)))
         return sum([len(i if isinstance(i, str) else getattr(i, "text", "")) for i in self.items])
 
     def add(self, cursor: "Cursor") -> None:

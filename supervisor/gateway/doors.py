@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Awaitable
 from typing import Any, NamedTuple
 
 from supervisor.errors import BadRequest, Refused
@@ -59,7 +60,7 @@ class Doors:
             while stream.end is None:
                 await stream.feed(reply.gather)
             if reply.rest:
-                sending = exchange.write_long(reply.rest, writer.texts)
+                sending: Awaitable[None] = exchange.write_long(reply.rest, writer.texts)
             elif exchange.started:
                 return
             elif stream.end.status == "completed":

@@ -67,7 +67,7 @@ async def test_a_client_that_sends_all_before_it_reads_learns_why_and_can_go_on(
 
 async def test_half_sent_bodies_share_one_allowance(door):
     await door.open(["Hi."], extra="[limits]\nmemory_bytes = 4000000")
-    half = head("POST", CHAT, content_length=1_000_000) + b" " * 600_000
+    half = head("POST", CHAT, content_length=800_000) + b" " * 600_000
     big = {"messages": [{"role": "user", "content": "x" * 600_000}]}
 
     async def first_refusal(client, scope):
