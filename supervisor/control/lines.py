@@ -3,8 +3,9 @@
 import socket
 
 from supervisor.errors import Refused
+from supervisor.net.parser import FIRST_READ
 from supervisor.service.clients import SMALL, ClientBuffers
-from supervisor.service.sockets import FIRST_READ, ClientSocket
+from supervisor.service.sockets import ClientSocket
 
 
 class LineSocket(ClientSocket):

@@ -16,7 +16,7 @@ import trio
 from supervisor.chunks import Chunk, End
 from supervisor.core.log import Cursor
 from supervisor.errors import Refused
-from supervisor.gateway.parser import HttpRequest, RequestParser
+from supervisor.net.parser import HttpRequest, RequestParser
 from supervisor.request import parse_object
 from supervisor.service.callers import Caller
 from supervisor.service.clients import SMALL, ClientBuffers

@@ -14,10 +14,9 @@ import trio
 from supervisor.core.background import open_background
 from supervisor.errors import Refused
 from supervisor.gateway.exchange import Connection, Exchange
-from supervisor.gateway.parser import HttpRequest
 from supervisor.net.accepting import Hangups, accept_forever
+from supervisor.net.parser import FIRST_READ, HttpRequest
 from supervisor.service.clients import ClientBuffers, IdleConnections
-from supervisor.service.sockets import FIRST_READ
 
 logger = logging.getLogger("supervisor.gateway")
 

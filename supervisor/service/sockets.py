@@ -11,6 +11,7 @@ from supervisor.chunks import Chunk, End
 from supervisor.config import Limits
 from supervisor.core.log import Cursor
 from supervisor.errors import Refused
+from supervisor.net.parser import FIRST_READ
 from supervisor.service.clients import CONNECTION_OVERHEAD, ClientBuffers, Stall
 from supervisor.service.streams import Replay
 
@@ -18,8 +19,6 @@ Render = Callable[[list[Chunk]], bytes]
 
 # Seconds. Proxies and clients drop a reply that is silent for much longer.
 _SILENCE = 15
-# So much of a request is taken before anybody has agreed to hold it.
-FIRST_READ = 8 * 1024
 # A peer that has taken more may have grown its buffer, and must read more before we can tell. So
 # its grace is given again for every so many bytes, up to a point.
 _BYTES_PER_GRACE = 1024 * 1024

@@ -5,12 +5,12 @@ import logging
 import socket
 import ssl
 import struct
-from urllib.parse import unquote, urlsplit
 
 import attrs
-import httptools
 import httpx
 import trio
+
+from supervisor.net.parser import HttpRequest, RequestParser
 
 from .playback import MockState, Playback
 from .render import Head, ReceivedRequest, Write
@@ -63,13 +63,24 @@ class MockConnection:
     async def _read_requests(
         self, send: trio.MemorySendChannel[tuple[ReceivedRequest, bool]], scope: trio.CancelScope
     ) -> None:
-        parser = _RequestParser(self._scheme)
-        with contextlib.suppress(_UnreadableRequest, trio.WouldBlock):
+        parser = RequestParser()
+        requests = parser.requests
+        with contextlib.suppress(trio.WouldBlock):
             async for data in self._stream:
                 self._idle = False
-                for request in parser.feed(bytes(data)):
-                    send.send_nowait(request)
+                parser.feed(bytes(data))
+                while requests and requests[0].is_complete:
+                    request = requests.popleft()
+                    send.send_nowait((self._received(request), request.keeps_alive))
+                if requests and (requests[0].fault or len(requests[0].body) > _MAX_REQUEST_BYTES):
+                    break
         scope.cancel()
+
+    def _received(self, request: HttpRequest) -> ReceivedRequest:
+        url, headers = request.target.decode("latin-1"), request.headers
+        if url.startswith("/"):  # A client that takes us for a proxy sends the whole URL.
+            url = f"{self._scheme}://{headers.get('host', '')}{url}"
+        return ReceivedRequest(url, request.path, request.method, headers, bytes(request.body))
 
     async def _answer(self, request: ReceivedRequest) -> bool:
         """Play a turn, and return whether the connection can serve another."""
@@ -127,55 +138,6 @@ def _encode_head(head: Head, chunked: bool) -> bytes:
     lines = [f"HTTP/1.1 {head.status} {httpx.codes.get_reason_phrase(head.status)}"]
     lines += [f"{name}: {value}" for name, value in headers.items()]
     return "\r\n".join([*lines, "", ""]).encode()
-
-
-class _UnreadableRequest(Exception):
-    pass
-
-
-class _RequestParser:
-    """Bytes in; requests out, each with whether its client wants the connection kept."""
-
-    def __init__(self, scheme: str) -> None:
-        self._scheme = scheme
-        self._parser = httptools.HttpRequestParser(self)
-        self._complete: list[tuple[ReceivedRequest, bool]] = []
-        self.on_message_begin()
-
-    def feed(self, data: bytes) -> list[tuple[ReceivedRequest, bool]]:
-        self._size += len(data)
-        if self._size > _MAX_REQUEST_BYTES:
-            raise _UnreadableRequest
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as exc:
-            raise _UnreadableRequest from exc
-        complete, self._complete = self._complete, []
-        return complete
-
-    def on_message_begin(self) -> None:
-        self._size = 0
-        self._target = b""
-        self._headers: dict[str, str] = {}
-        self._body: list[bytes] = []
-
-    def on_url(self, piece: bytes) -> None:
-        self._target += piece
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        key, text = name.decode("latin-1").lower(), value.decode("latin-1")
-        self._headers[key] = f"{self._headers[key]}, {text}" if key in self._headers else text
-
-    def on_body(self, piece: bytes) -> None:
-        self._body.append(piece)
-
-    def on_message_complete(self) -> None:
-        url = self._target.decode("latin-1")
-        if url.startswith("/"):  # A client that takes us for a proxy sends the whole URL.
-            url = f"{self._scheme}://{self._headers.get('host', '')}{url}"
-        method, body = self._parser.get_method().decode(), b"".join(self._body)
-        request = ReceivedRequest(url, unquote(urlsplit(url).path), method, self._headers, body)
-        self._complete.append((request, self._parser.should_keep_alive()))
 
 
 _BACKLOG = 65535  # The kernel lowers this to its own limit.

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Callable
 import httpx
 import trio
 
+from supervisor.core.background import open_background
+
 from .playback import MockState, answer_in_memory
 from .render import ReceivedRequest
 from .server import MockServer, open_listener
@@ -57,18 +59,8 @@ class MockUpstream(MockState, httpx.AsyncBaseTransport):
         self, host: str = "127.0.0.1", port: int = 0, ssl_context: ssl.SSLContext | None = None
     ) -> AsyncIterator[str]:
         """Serve for the length of the block, and give its URL."""
-        try:
-            async with trio.open_nursery() as nursery:
-                yield await nursery.start(self.serve, host, port, ssl_context)
-                nursery.cancel_scope.cancel()
-        except BaseExceptionGroup as group:
-            if len(group.exceptions) > 1:
-                raise
-            lone = group.exceptions[0]
-        else:
-            return
-        # Raised outside the handler, so that the group does not become its context.
-        raise lone
+        async with open_background() as nursery:
+            yield await nursery.start(self.serve, host, port, ssl_context)
 
     @property
     def url(self) -> str:

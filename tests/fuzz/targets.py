@@ -15,8 +15,8 @@ from supervisor.request import parse_object
 from supervisor.wire.failures import Failure, http_failure
 from supervisor.wire.framing import NdjsonFramer, SseFramer
 from tests.fuzz import doors
-from tests.gateway.test_parser import SEEDS, check_requests
 from tests.harness.streams import BASES, upstream
+from tests.net.test_parser import SEEDS, check_requests
 from tests.wire.reading import read, split
 from tests.wire.samples import JSON, SAMPLES, dump, says
 from tests.wire.test_properties import check_chunks

@@ -6,7 +6,7 @@ import random
 import h11
 import pytest
 
-from supervisor.gateway.parser import RequestParser
+from supervisor.net.parser import RequestParser
 from tests.wire.reading import split
 
 DECOY = b"GET /decoy HTTP/1.1\r\nhost: a\r\n\r\n"

@@ -11,8 +11,9 @@ import attrs
 import httptools
 
 from supervisor.errors import BadRequest, Refused
-from supervisor.service.sockets import FIRST_READ
 
+# So much of a request is taken before anybody has agreed to hold it.
+FIRST_READ = 8 * 1024
 MAX_HEAD = 64 * 1024
 _MAX_HEADERS = 200
 _LONGEST_READ = 256 * 1024
@@ -24,6 +25,8 @@ class HttpRequest:
 
     method: str = ""
     path: str = ""
+    # As it came: a path, or for a proxy a whole URL. Either may have a query.
+    target: bytes = attrs.field(default=b"", repr=False)
     query: bytes = attrs.field(default=b"", repr=False)
     # Names are in lower case, and the values of one that is repeated are joined by commas.
     headers: dict[str, str] = attrs.field(factory=dict, repr=False)
@@ -132,6 +135,7 @@ class RequestParser:
         self._open = HttpRequest(
             method,
             unquote((url.path or b"/").decode(errors="replace")),
+            target,
             url.query or b"",
             headers,
             is_http_1_1=version == "1.1",
