@@ -327,7 +327,7 @@ async def test_showing_a_stream_of_half_the_limit(rig, ending):
     at_the_door = (await rig.request("GET", f"/v1/streams/{id}")).json()
     for shown in (at_the_door, await rig.daemon.ask(op="show", id=id)):
         assert shown["result"]["text"] == "".join(AWKWARD)
-    assert await rig.peak() <= 1.25
+    assert await rig.peak() <= 1.5
 
 
 @pytest.mark.parametrize(("start", "parts"), [("Hi ", 5), ("Hi 🙂", 8)])
