@@ -255,6 +255,7 @@ def _check_part(part: dict[str, Any]) -> None:
         case "file":
             url = _may(_need(part, kind, dict), "file_data", str, kind)
             _may(part[kind], "filename", str, kind)
+            _may(part[kind], "file_url", str, kind)
     if url and url.startswith("data:") and not DATA_URL.match(url):
         raise Invalid("expected a data URL of the form data:TYPE;base64,DATA")
 

@@ -164,6 +164,8 @@ class StreamTask:
             "think" if step.wraps_up and step.fresh_budget else failure.reason,
             recovery.take(step, self.log),
         )
+        if tap := self.plan.tap:
+            tap.retries += 1
         self.log.append([Retry(0, number, step.upstreams[0], reason, step.delay, discard)])
         if step.fresh_budget:
             clocks.renew_think_budget()

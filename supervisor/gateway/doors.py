@@ -84,7 +84,9 @@ class Doors:
     async def models(self, exchange: Exchange) -> None:
         names, owner = model_names(self._supervisor.config), exchange.caller.owner
         models = [_model(name) for name in names if may_name(owner, name, self._service)]
-        await exchange.reply_json(200, {"object": "list", "data": models})
+        first, last = (models[0]["id"], models[-1]["id"]) if models else (None, None)
+        page = {"has_more": False, "first_id": first, "last_id": last}
+        await exchange.reply_json(200, {"object": "list", "data": models, **page})
 
     async def model(self, exchange: Exchange, id: str) -> None:
         if not may_name(exchange.caller.owner, id, self._service):
@@ -121,11 +123,18 @@ class Doors:
             raise BadRequest(str(error)) from None
         if is_streamed and fields["recover"] == "restart":
             raise BadRequest("a streamed reply cannot take text back, so it cannot restart")
-        tap = Tap(wants_events=is_streamed or format.relay.can_fold, is_streamed=is_streamed)
+        can_fold = format.relay.can_fold
+        tap = Tap(wants_events=is_streamed or can_fold, wants_later_events=can_fold)
         fields |= {"upstream": upstream, "model": model, "headers": headers, "tap": tap}
         request = format.request(**fields)
         return request, writer, is_streamed
 
 
 def _model(id: str) -> dict[str, Any]:
-    return {"id": id, "object": "model", "created": 0, "owned_by": "streamsup"}
+    """With OpenAI's fields and with Anthropic's, as the two share this path."""
+    return {"id": id, "object": "model", "created": 0, "owned_by": "streamsup"} | {
+        "type": "model",
+        "display_name": id,
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+    }

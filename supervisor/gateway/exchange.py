@@ -23,6 +23,8 @@ from supervisor.service.clients import SMALL, ClientBuffers
 from supervisor.service.sockets import ClientSocket, Render
 from supervisor.service.streams import Replay
 from supervisor.wire.formats.texts import LongTexts
+from supervisor.wire.native import mend_escapes
+from supervisor.wire.payload import is_strict_json
 
 # Seconds of silence after which a half-sent body gives up its room.
 _PATIENCE = 60
@@ -114,7 +116,8 @@ class Exchange:
             request.body.clear()
 
     async def read_json(self) -> dict[str, Any]:
-        return parse_object(await self.read_body())
+        data = await self.read_body()
+        return parse_object(data if is_strict_json(data) else mend_escapes(data))
 
     def require_client(self) -> None:
         """Notice a hang-up now, and not a moment later. The body must have been read."""

@@ -31,6 +31,7 @@ class DoorReply:
     # The attempt that the client is hearing, and if its events are passed on, their relay.
     _source: TappedAttempt | None = None
     _relay: EventRelay | None = None
+    _retries: int = 0
     _asked_model: str = attrs.Factory(lambda self: self._writer.model, takes_self=True)
     # The last events, if they are left for the caller to send with the writer's long texts.
     rest: bytes = b""
@@ -50,8 +51,9 @@ class DoorReply:
         writer = self._writer
         for chunk in batch:
             if self._source is None and isinstance(chunk, _CONTENT):
-                self._hear(self._tap.sources[0])
+                events += self._go_on()
             if type(chunk) is Retry:
+                self._source, self._retries = None, self._retries + 1
                 events += self._leave_relay()
                 events += writer.discard(chunk) if chunk.discard else ()
             elif self._relay is not None:
@@ -85,12 +87,11 @@ class DoorReply:
         if end.status != "completed":
             before = b"".join(self._leave_relay())
             return before + writer.break_off(Problem.of_end(end, self._tap))
-        if self._source is None:
-            self._hear(self._tap.sources[-1])
+        events = self._go_on() if self._source is None else []
         result, relay = self._result(), self._relay
         if writer.texts:
             writer.abridge()
-        events = [relay.take(), *relay.ending(result)] if relay else writer.ending(result)
+        events += [relay.take(), *relay.ending(result)] if relay else writer.ending(result)
         self._note_issued()
         return b"".join(events)
 
@@ -100,6 +101,14 @@ class DoorReply:
         result = self._stream.so_far(texts.join)
         self._writer.prepare(self._tap.request, result)
         return result
+
+    def _go_on(self) -> list[bytes]:
+        """Hear the attempt that the chunks have come to. The stream may be further on."""
+        sources = self._tap.sources
+        source = next((s for s in sources if s.retries == self._retries), sources[-1])
+        events = self._writer.make_way() if source.events is not None else []
+        self._hear(source)
+        return events
 
     def _hear(self, source: TappedAttempt) -> None:
         self._source, is_first = source, source.upstream == self._first
@@ -111,7 +120,6 @@ class DoorReply:
         )
 
     def _leave_relay(self) -> list[bytes]:
-        """Only one attempt's events can be passed on, as they have their own numbers and ids."""
         relay, self._relay = self._relay, None
         return [relay.take(), *relay.hand_over()] if relay else []
 

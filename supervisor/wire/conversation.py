@@ -278,8 +278,8 @@ def _part(source: dict[str, Any], where: str) -> MessagePart:
             url = f"data:audio/{audio['format']};base64,{audio['data']}"
             part = MessagePart("audio", where, source, url=url)
         case "file", dict(file):
-            url, filename = file.get("file_data") or "", file.get("filename") or ""
-            part = MessagePart("file", where, source, url=url, filename=filename)
+            url = file.get("file_data") or file.get("file_url") or ""
+            part = MessagePart("file", where, source, url=url, filename=file.get("filename") or "")
         case _:
             return MessagePart(f"{kind!r}", where, source)
     if inline := DATA_URL.match(part.url):

@@ -12,7 +12,7 @@ from supervisor.config import Upstream
 from supervisor.errors import BadRequest, Refused
 from supervisor.request import MAX_REQUEST_VALUES, Request, limit_values, parse_json, parse_object
 from supervisor.structure import Invalid, expect
-from supervisor.wire.dialect import Call, Dialect, Post, merged, overlaid
+from supervisor.wire.dialect import Call, Dialect, Post, merged, overlaid, present
 from supervisor.wire.hints import names_of, phrase, rejected
 from supervisor.wire.payload import objects
 from supervisor.wire.tap import Tap
@@ -26,8 +26,16 @@ Recall = Callable[[str], bytes | None]
 
 _MOST_FIELDS = 1000
 
-# The hints that lie deep in a request, which has to be rebuilt to be rid of them.
+# The hints that lie deep in a request, and the keys that lead to them. Any other key may lead to
+# a schema or to a call's arguments, where the same words are the user's own.
 _DEEP_HINTS = frozenset({"cache_control", "strict", "detail"})
+_NESTS = ("content", "output", "source", "tools", "tool_references")
+
+# The escape of a surrogate that has no partner after it, or none before it.
+_LONE_HALF = re.compile(
+    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F]\w\w)"
+)
+_MOST_HALVES = 100_000
 
 
 class Translation(NamedTuple):
@@ -90,8 +98,6 @@ class NativeRequest(Request):
         if name != self.upstream:
             asked = attrs.evolve(call, params={**self.body})
             never |= {*rejected(asked, self.body)} - {"stop"}
-        if self.mentions(never & _DEEP_HINTS):
-            return None
         call = attrs.evolve(call, schema=None) if call.schema else call
         call, post = phrase(dialect, call, upstream.params, never, is_fallback=False)
         body: dict[str, Any] = {**self.body}
@@ -101,14 +107,21 @@ class NativeRequest(Request):
         }
         if (history := self.history_for(name)) is not None:
             body[self.history] = history
+        dropped = set[str]()
+        if hints := never & _DEEP_HINTS:
+            for key in body.keys() & {self.history, "system", "tools"}:
+                dropped |= _remove_hints(body, key, hints)
         for key, default in self.defaults(post.body, upstream).items():
             if key not in body:
                 body[key] = default
             elif key == "tools":
-                body |= overlaid({key: default}, {key: field(self.body, key, list)})
+                body |= overlaid({key: default}, {key: field(body, key, list)})
             elif isinstance(default, dict):
                 body[key] = merged(default, field(self.body, key, dict) or {})
-        dropped = [name for name in sorted(never) if _remove(body, names_of(name))]
+        dropped |= {name for name in never if _remove(body, names_of(name))}
+        if "max_tokens" in never:
+            # A dialect that cannot do without a limit has put in its own.
+            body |= present(max_tokens=post.body.get("max_tokens"))
         outline = attrs.evolve(
             call,
             messages=[{"role": self.last_role()}],
@@ -119,7 +132,8 @@ class NativeRequest(Request):
             body.pop(key, None)
             body[key] = post.body[key]
         headers = post.headers | self.headers
-        return outline, Post(url=post.url, headers=headers, body=body, dropped=tuple(dropped))
+        names = tuple(sorted(dropped))
+        return outline, Post(url=post.url, headers=headers, body=body, dropped=names)
 
     def defaults(self, empty: dict[str, Any], upstream: Upstream) -> dict[str, Any]:
         """What the upstream's params add to a body, given the one for an `empty` conversation."""
@@ -147,10 +161,8 @@ class NativeRequest(Request):
 
     def mentions(self, keys: Collection[str]) -> bool:
         """Whether any of these keys may occur in the conversation or the tools."""
-        if not keys:
-            return False
-        pattern = re.compile(b'"(%b)"' % "|".join(map(re.escape, keys)).encode())
-        return any(pattern.search(self.body.get(part, b"")) for part in (self.history, "tools"))
+        parts = (self.history, "tools") if keys else ()
+        return any(_mentions(self.body.get(part, b""), keys) for part in parts)
 
     def rebuilt(self, **fields: Any) -> Request:
         """A plain request with these fields, and with this one's route and limits."""
@@ -185,6 +197,8 @@ def split_fields(data: bytes) -> Fields:
             data.decode()
         body = _split(data.removeprefix(codecs.BOM_UTF8))
     except (ValueError, RecursionError, msgspec.DecodeError):
+        if (mended := mend_escapes(data)) != data:
+            return split_fields(mended)
         # This has the words for it.
         parse_object(data)
         raise BadRequest("expected one JSON object, in UTF-8") from None
@@ -194,6 +208,17 @@ def split_fields(data: bytes) -> Fields:
 
 
 _split = msgspec.json.Decoder(Fields).decode
+
+
+def mend_escapes(data: bytes) -> bytes:
+    """JSON with U+FFFD for each half of an emoji, which JavaScript leaves where it cuts a text."""
+    mended = bytearray(data)
+    # An escaped backslash starts no escape.
+    for count, half in enumerate(_LONE_HALF.finditer(data.replace(b"\\\\", b"  "))):
+        if count == _MOST_HALVES:
+            raise Refused("too_large", f"the request has more than {count} lone surrogates")
+        mended[half.start() : half.end()] = rb"\ufffd"
+    return bytes(mended)
 
 
 def field(body: Fields, name: str, kind: type[T]) -> T | None:
@@ -220,6 +245,23 @@ def skim(body: Fields, name: str, shape: Any) -> Any:
 
 def encoded(value: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(value))
+
+
+def _mentions(raw: msgspec.Raw | bytes, keys: Collection[str]) -> bool:
+    return bool(re.search(b'"(%b)"' % "|".join(map(re.escape, keys)).encode(), raw))
+
+
+def _remove_hints(body: dict[str, Any], key: str, hints: set[str]) -> set[str]:
+    """Take `hints` out of one field, and say which of them were there."""
+    found = set[str]()
+    if _mentions(data := msgspec.json.encode(body[key]), hints):
+        tables = [*objects(value := parse_json(data))]
+        while tables:
+            table = tables.pop()
+            found |= {hint for hint in hints if table.pop(hint, None)}
+            tables += [inner for nest in _NESTS if nest in table for inner in objects(table[nest])]
+        body[key] = encoded(value)
+    return found
 
 
 def _remove(body: dict[str, Any], places: list[str]) -> bool:

@@ -20,15 +20,18 @@ class TappedAttempt:
     size: int = 0
     # Past this size, an event is kept without its data. It is for a relay that can do without.
     room: float = math.inf
+    # The `Retry` chunks that came before its own.
+    retries: int = 0
 
 
 @attrs.define(eq=False)
 class Tap:
     """The stream writes to this, always before the chunks that it concerns, and the door reads."""
 
-    # A streamed reply can pass on the events of one attempt only, and a whole one needs the last's.
+    # Those of the first attempt that the client hears, and those of any after it.
     wants_events: bool = True
-    is_streamed: bool = False
+    wants_later_events: bool = True
+    retries: int = 0
     # The attempts that brought content or completed. Any other was never there, for the client.
     sources: list[TappedAttempt] = attrs.Factory(list)
     # The request, as the stream keeps it.
@@ -39,6 +42,7 @@ class Tap:
 
     def note(self, source: TappedAttempt) -> None:
         if source not in self.sources:
-            if self.sources and self.is_streamed:
+            if self.sources and not self.wants_later_events:
                 source.events, source.size = None, 0
+            source.retries = self.retries
             self.sources.append(source)

@@ -229,13 +229,77 @@ async def test_a_previous_response_goes_only_to_the_upstream_that_has_it(cast):
     assert json.loads(cast.sent["b"].body)["previous_response_id"] == answered["id"]
 
 
-async def test_a_response_that_was_tried_again_cannot_be_built_on(door):
-    await door.open([think("Hm"), cut()], ["Hi."])
+async def test_a_retried_response_keeps_its_items_and_can_be_built_on(door):
+    items = [
+        {"type": "web_search_call", "id": "ws_1", "status": "completed"},
+        {"type": "shell_call", "id": "sh_1", "call_id": "c", "action": {"commands": ["ls"]}},
+    ]
+    live = [{"type": "response.created", "response": {"id": "resp_live", "output": []}}]
+    for (index, item), stage in itertools.product(enumerate(items), ("added", "done")):
+        live.append({"type": f"response.output_item.{stage}", "output_index": index, "item": item})
+    whole = {"id": "resp_live", "status": "completed", "output": items}
+    live.append({"type": "response.completed", "response": whole})
+    doomed = [think("doomed"), cut()]
+    await door.open(doomed, doomed, [raw(b"".join(map(data, live)))], ["Hi."])
     fields = {"model": "openai-responses"}
-    last = events((await post(door, "responses", stream=True, **fields)).text)[-1]
-    assert last["type"] == "response.completed"
-    reply = await post(door, "responses", previous_response_id=last["response"]["id"], **fields)
-    assert (reply.status_code, len(door.mock.requests)) == (400, 2)
+    sent = events((await post(door, "responses", stream=True, **fields)).text)
+    response = sent[-1]["response"]
+    assert response["output"][-2:] == items
+    assert [event["sequence_number"] for event in sent] == list(range(len(sent)))
+    done = [(e["output_index"], e["item"]) for e in sent if e["type"].endswith("item.done")]
+    assert done == list(enumerate(response["output"]))
+    assert {event["response"]["id"] for event in sent if "response" in event} == {response["id"]}
+
+    await post(door, "responses", previous_response_id=response["id"], **fields)
+    assert door.mock.requests[-1].json["previous_response_id"] == "resp_live"
+    await post(door, "responses", history=[*HELLO, *response["output"]], **fields)
+    assert door.mock.requests[-1].json["input"] == [*HELLO, *items]
+
+
+async def test_a_retried_message_keeps_its_blocks_and_the_failed_one_s_do_not_return(door):
+    def message(tokens, blocks, *ending):
+        usage = {"input_tokens": tokens, "output_tokens": 1}
+        sent = [{"type": "message_start", "message": {"content": [], "usage": usage}}]
+        for index, block in enumerate(blocks):
+            sent.append({"type": "content_block_start", "index": index, "content_block": block})
+            sent.append({"type": "content_block_stop", "index": index})
+        return raw(b"".join(map(data, [*sent, *ending])))
+
+    search = {"type": "server_tool_use", "id": "live", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "live", "content": []}
+    blocks = [search, found, {"type": "text", "text": "Hi."}]
+    doomed = [search | {"id": "dead"}, {"type": "thinking", "thinking": "Hm", "signature": "s"}]
+    stop = {"stop_reason": "stop_sequence", "stop_sequence": "END"}
+    ending = {"type": "message_delta", "delta": stop, "usage": {"output_tokens": 2}}
+    await door.open([message(5, doomed), cut()], [message(7, blocks, ending)])
+    async with open_sdks(door.url, TOKEN) as ask:
+        heard = await ask("messages", "anthropic", stop_sequences=["END"])
+        assert (heard.reply.stop_sequence, heard.usage) == ("END", (7, 2))
+        await ask("messages", "anthropic", [*HELLO, *heard.turn, *HELLO])
+    assert door.mock.requests[-1].json["messages"][1]["content"] == blocks
+
+
+async def test_a_response_that_another_format_finished_cannot_be_built_on(cast):
+    await cast.open(**{"openai-responses-a": 'fallback = ["anthropic-b"]'})
+    cast.turns = {"a": [think("Hm"), cut()], "b": ["Hi."]}
+    door, model = cast.door, "openai-responses-a"
+    response = events((await post(door, "responses", model=model, stream=True)).text)[-1][
+        "response"
+    ]
+    assert (response["status"], response["model"]) == ("completed", "anthropic-b")
+    reply = await post(door, "responses", model=model, previous_response_id=response["id"])
+    assert reply.status_code == 400
+
+
+async def test_a_fallback_s_reasoning_returns_to_it_though_the_client_drops_it(cast):
+    await cast.open(**{"openai-responses-a": 'fallback = ["anthropic-b"]'})
+    cast.turns = {"a": [http_error(401)], "b": step("private")}
+    async with open_sdks(cast.door.url, TOKEN) as ask:
+        heard = await ask("responses", "openai-responses-a")
+        history = [*HELLO, heard.turn[-1], *results_for("responses", heard)]
+        await ask("responses", "openai-responses-a", history)
+        assert SIGNATURE.encode() in cast.sent["b"].body
+        assert b'"private"' not in cast.sent["a"].body
 
 
 @pytest.mark.parametrize("stream", [False, True])

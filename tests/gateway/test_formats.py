@@ -145,7 +145,84 @@ drop_params = ["stop", "context_management"]
 
 
 MARK = {"cache_control": {"type": "ephemeral"}}
+CUT_TEXTS = {
+    "cut \ud83d": "cut \ufffd",
+    "\ude00 cut": "\ufffd cut",
+    "\ud83d😀\ude00 \\ud83d\ude00 \\\ud83d": "\ufffd😀\ufffd \\ud83d\ufffd \\\ufffd",
+}
 PIXEL = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+
+
+async def test_drop_params_takes_only_its_own_from_what_is_passed(door):
+    await door.open(["Hi."])
+    tables = [
+        f'[upstreams.{name}]\ndialect = "{DIALECT_OF[name]}"\nurl = "{door.upstream_url}"\n'
+        'model = "m"\ndrop_params = ["cache_control", "detail", "strict", "max_tokens"]\n'
+        for name in DOORS[1:]
+    ]
+    door.configure(extra="".join(tables))
+    await door.daemon.ask(op="reload")
+
+    def messages(**mark):
+        text = {"type": "text", "text": "Hi", **mark}
+        use = {"type": "tool_use", "id": "t", "name": "f", "input": MARK, **mark}
+        result = {"type": "tool_result", "tool_use_id": "t", "content": [text], **mark}
+        turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+        tools = [{"type": "bash_20250124", **mark}, {"name": "f", "input_schema": MARK}]
+        thinking = {"type": "enabled", "budget_tokens": 50_000}
+        return {"messages": turns, "system": [text], "tools": tools, "thinking": thinking, **mark}
+
+    def responses(**hints):
+        shown = {"role": "user", "content": [{"type": "input_image", **hints}]}
+        tools = [{"type": "web_search"}, {"type": "function", "name": "f", **hints}]
+        return {"input": [shown], "tools": tools}
+
+    ours = {"model": "m", "stream": True}
+    await post(door, "messages", model="messages", **messages(**MARK))
+    assert door.mock.requests[-1].json == messages() | ours | {"max_tokens": 58_192}
+    fields = responses(detail="low", strict=True)
+    await post(door, "responses", model="responses", max_output_tokens=9, **fields)
+    assert door.mock.requests[-1].json == responses() | ours
+
+
+async def test_what_agents_send_is_taken_by_other_upstreams(door):
+    await door.open([call_tool("weather", "{}"), call_tool("weather", '{"city":"Oslo"}')])
+    one_call = {
+        "messages": {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}},
+        "responses": {"parallel_tool_calls": False},
+    }
+    url = "https://example.com/a.pdf"
+    pdfs = {
+        "messages": {"type": "document", "source": {"type": "url", "url": url}},
+        "responses": {"type": "input_file", "file_url": url},
+    }
+    for name, other in itertools.permutations(DOORS[1:]):
+        for model in ("gemini", "ollama"):
+            reply = await post(door, name, model=model, tools=[WEATHER[name]], **one_call[name])
+            assert (reply.status_code, reply.text.count('"weather"')) == (200, 1)
+        history = [{"role": "user", "content": [pdfs[name]]}]
+        await post(door, name, history=history, model=UPSTREAM_OF[other])
+        sent = door.mock.requests[-1].json
+        assert (sent.get("input") or sent["messages"])[0]["content"] == [pdfs[other]]
+        for model in ("mock", "gemini", "ollama"):
+            reply = await post(door, name, history=history, model=model)
+            assert (reply.status_code, "file" in reply.text) == (400, True)
+
+    update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
+    fields = {"model": "mock", "reasoning": {"effort": "high"}}
+    await post(door, "responses", history=[update, *HELLO], **fields)
+    assert door.mock.requests[-1].json["reasoning_effort"] == "low"
+
+    for name, (given, taken) in itertools.product(DOORS, CUT_TEXTS.items()):
+        body = json.dumps(body_for(name, [{"role": "user", "content": given}], model="mock"))
+        await door.request("POST", PATHS[name], content=body)
+        assert door.mock.requests.pop().json["messages"][0]["content"] == taken
+    reply = await door.request("POST", "/v1/streams", content=json.dumps({"prompt": "\ud83d"}))
+    assert reply.status_code == 201
+
+    async with open_sdks(door.url, TOKEN) as ask:
+        page = await trio.to_thread.run_sync(ask.sdks.anthropic.models.list)
+    assert type(page.data[0]).model_validate(page.data[0].to_dict()).display_name == "mock"
 
 
 async def test_a_coding_agent_s_messages_suit_a_local_server(door):

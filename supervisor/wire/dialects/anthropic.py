@@ -388,6 +388,8 @@ def _block(part: MessagePart) -> dict[str, Any]:
         block = {"type": "image", "source": source}
     elif part.kind == "file" and part.media_type == "application/pdf":
         block = present(type="document", source=inline, title=part.filename or None)
+    elif part.kind == "file" and part.url == part.source["file"].get("file_url"):
+        block = {"type": "document", "source": {"type": "url", "url": part.url}}
     else:
         raise part.refuse(_NAME)
     return block | _cache_control(part.source)

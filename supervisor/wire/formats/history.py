@@ -4,12 +4,15 @@ import itertools
 from typing import Any
 
 from supervisor.request import Message
+from supervisor.wire.dialect import cannot
 from supervisor.wire.formats.state import State, TokenReader, standing
 
 Part = dict[str, Any]
 
 # These leave the layout of a prompt to a model's template, which can be strict.
 _TEMPLATED = ("openai", "ollama")
+# These cannot be told to make one call at a time, so the reply's writer sees to that.
+ALWAYS_PARALLEL = ("gemini", "ollama")
 # The efforts that few servers but their vendors' know.
 _EFFORTS = {"xhigh": "high", "max": "high"}
 
@@ -25,6 +28,8 @@ class History:
         self._characters = 0
 
     def add(self, role: str, parts: list[Part], **fields: Any) -> None:
+        if self.dialect == "openai" and any("file_url" in part.get("file", ()) for part in parts):
+            raise cannot(self.dialect, "a file by URL")
         self._messages.append({"role": role, "content": parts, **fields})
 
     def say(self, part: Part) -> None:

@@ -19,7 +19,8 @@ from supervisor.wire.formats.writer import (
     parse_event,
     reason_field,
 )
-from supervisor.wire.payload import json_or_text
+from supervisor.wire.native import Fields, field
+from supervisor.wire.payload import json_or_text, objects
 from supervisor.wire.tap import TappedAttempt
 
 _REASONS = {
@@ -45,6 +46,7 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+_NO_CACHE = {"cache_creation_input_tokens": 0, "cache_read_input_tokens": 0}
 # The field of each kind of block that holds opaque state.
 TOKEN_FIELDS = {"thinking": "signature", "redacted_thinking": "data"}
 
@@ -52,6 +54,11 @@ TOKEN_FIELDS = {"thinking": "signature", "redacted_thinking": "data"}
 class MessagesWriter(ReplyWriter):
     dialect = "anthropic"
     marker = (named_event("message_stop"),)
+
+    def heed(self, body: Fields) -> None:
+        match field(body, "tool_choice", object):
+            case {"disable_parallel_tool_use": True}:
+                self.most_calls = 1
 
     def opening(self) -> list[bytes]:
         return [named_event("message_start", message=self._message([], None))]
@@ -144,8 +151,8 @@ class MessagesWriter(ReplyWriter):
         }
 
 
-def _delta(block: ReplyBlock, type: str, field: str, value: str) -> bytes:
-    return named_event("content_block_delta", index=block.index, delta={"type": type, field: value})
+def _delta(block: ReplyBlock, type: str, name: str, value: str) -> bytes:
+    return named_event("content_block_delta", index=block.index, delta={"type": type, name: value})
 
 
 def _content(block: ReplyBlock, *, done: bool) -> Json:
@@ -166,6 +173,7 @@ def _input(arguments: str) -> Json:
 
 class MessagesRelay(TypedRelay):
     deltas = frozenset({b"content_block_delta"})
+    index_field = "index"
 
     def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
@@ -181,6 +189,14 @@ class MessagesRelay(TypedRelay):
     def edit(self, event: Json, *, is_seen: bool) -> list[Json]:
         writer = self.writer
         match event:
+            case {"type": "message_start", "message": dict(message)} if self.was_opened:
+                self._message = message
+                return []
+            case {"type": "message_delta"} if self.was_opened:
+                # The counts that the client was given at the start are a failed attempt's.
+                tables = objects([self._message.get("usage"), event.get("usage")])
+                usage = {k: v for table in tables for k, v in table.items() if v is not None}
+                return [event | {"usage": _NO_CACHE | usage}]
             case {"type": "message_start", "message": dict(message)}:
                 writer.has_opened = True
                 if message.get("model") != writer.model:

@@ -11,8 +11,8 @@ from supervisor.config import Upstream
 from supervisor.errors import Refused
 from supervisor.request import parse_json
 from supervisor.structure import Invalid, expect, within
-from supervisor.wire.dialect import present
-from supervisor.wire.formats.history import History, Part, function, text_part
+from supervisor.wire.dialect import Call, Dialect, Post, present
+from supervisor.wire.formats.history import ALWAYS_PARALLEL, History, Part, function, text_part
 from supervisor.wire.formats.messages_reply import TOKEN_FIELDS
 from supervisor.wire.formats.state import OURS, TokenReader, given_id, items_of, mark_strangers
 from supervisor.wire.native import Fields, NativeRequest, Recall, Translation, field, parsed, skim
@@ -47,6 +47,14 @@ class MessagesRequest(NativeRequest):
         for output in objects(wanted or field(body, "output_format", dict)):
             return {"body": body, "schema": expect(output.get("schema"), dict, "format", "schema")}
         return {"body": body}
+
+    def passed(
+        self, dialect: type[Dialect], call: Call, name: str, upstream: Upstream
+    ) -> tuple[Call, Post] | None:
+        if "max_tokens" in upstream.drop_params:
+            # The limit that takes its place has to exceed the budget.
+            call = attrs.evolve(call, params=present(thinking=field(self.body, "thinking", dict)))
+        return super().passed(dialect, call, name, upstream)
 
     def last_role(self) -> str:
         match parse_json(bytes(skim(self.body, "messages", list[msgspec.Raw])[-1])):
@@ -95,7 +103,7 @@ class MessagesRequest(NativeRequest):
         params = {ours: body.get(theirs) for theirs, ours in _PARAMS.items()}
         params["reasoning_effort"] = history.effort(_effort(body, dialect))
         if tools and choice.get("disable_parallel_tool_use"):
-            params["parallel_tool_calls"] = False
+            params["parallel_tool_calls"] = None if dialect in ALWAYS_PARALLEL else False
         messages = history.messages()
         if messages and body.get("cache_control"):
             messages[-1] |= _cache_mark(body)
@@ -153,11 +161,12 @@ def _own_blocks(blocks: list[Part], upstream: str, tokens: TokenReader) -> list[
     is_own = upstream == tokens.first
     for block, name, state in zip(blocks, names, read, strict=True):
         if name:
-            if is_own := isinstance(state, tuple) and state[0] == upstream:
+            is_own = tokens.is_from(upstream, state)
+            if is_own and isinstance(state, tuple):
                 kept.append(block | {name: state[1]})
         elif block.get("type") == "text" and not str(block.get("text")).strip():
             continue
-        elif is_own:
+        elif is_own and state:
             kept.append(block)
         elif block.get("type") in ("text", "tool_use", "compaction"):
             kept.append({key: value for key, value in block.items() if key != "citations"})
@@ -184,6 +193,8 @@ def _parts_of(block: Part) -> list[Part]:
             return [text_part(text)] if text else []
         case {"type": "image", "source": {"type": "url", "url": url}}:
             return [{"type": "image_url", "image_url": {"url": url}}]
+        case {"type": "document", "source": {"type": "url", "url": str(url)}}:
+            return [{"type": "file", "file": {"file_url": url}}]
         case {"type": kind, "source": {"type": "base64", "media_type": media, "data": data}}:
             url = f"data:{media};base64,{data}"
             if kind == "image":

@@ -1,7 +1,7 @@
 """Replies of OpenAI's Responses API."""
 
-import itertools
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from typing import Any
 
 from supervisor.chunks import Reasoning
@@ -10,6 +10,7 @@ from supervisor.wire.formats.responses_request import (
     ClientTool,
     ResponsesRequest,
     item_key,
+    lost_reasoning_key,
     returns_reasoning,
 )
 from supervisor.wire.formats.state import OURS, key_of, mark
@@ -60,6 +61,8 @@ class ResponsesWriter(ReplyWriter):
     def heed(self, body: Fields) -> None:
         self._may_be_referred_to = field(body, "store", bool) is not False
         self._may_lose_reasoning = not returns_reasoning(body)
+        if bytes(body.get("parallel_tool_calls", b"")) == b"false":
+            self.most_calls = 1
 
     def prepare(self, request: bytes, result: Result) -> None:
         self._request = request
@@ -153,8 +156,9 @@ class ResponsesWriter(ReplyWriter):
             reasoning = [item for item in self.output if item.get("type") == "reasoning"]
             calls = [item for item in self.output if item.get("type") == "function_call"]
             if reasoning and calls:
-                key = ResponsesRequest.decode(self._request).reasoning_key(calls[0])
-                yield key, encode(reasoning)
+                request = ResponsesRequest.decode(self._request)
+                yield request.reasoning_key(calls[0]), encode(reasoning)
+                yield lost_reasoning_key(request.upstream), b"true"
         if self._may_be_referred_to and self.upstream_id:
             # Unless a relay says otherwise, what is stored under this id is a failed attempt.
             yield key_of("response", self.upstream_id), encode(["", ""])
@@ -252,16 +256,17 @@ def _annotations(block: ReplyBlock) -> list[Json]:
 class ResponsesRelay(TypedRelay):
     writer: ResponsesWriter
     deltas = frozenset(f"response.{stem}.delta".encode() for stem, _ in _STREAMS.values())
+    index_field = "output_index"
 
     def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
-        # To fill a silence, the writer may have opened the reply already, under an id of ours.
-        self._was_opened = writer.has_opened
+        self._earlier, self._sequence = [*writer.output], self.writer.sequence
+        self._earlier_ids = {str(item.get("id")) for item in self._earlier}
         # SDKs refuse an id that changes, so the reply and each item keep their first.
         self._true_id = ""
         self._item_ids: dict[int, tuple[object, object]] = {}
         self._open: dict[int, Json] = {}
-        self._items: list[Json] = []
+        self._items = [*self._earlier]
         self._response: Json = {}
 
     def must_wait(self, event: Json) -> bool:
@@ -272,22 +277,31 @@ class ResponsesRelay(TypedRelay):
 
     def edit(self, event: Json, *, is_seen: bool) -> list[Json]:
         writer, kind, changes = self.writer, event["type"], dict[str, Any]()
+        if self.was_opened and kind in ("response.created", "response.in_progress"):
+            return []
+        if self.first_index:
+            self._sequence += 1
+            event = event | {"sequence_number": self._sequence}
+            index = event.get("output_index")
+            if "item_id" in event and isinstance(index, int) and index in self._item_ids:
+                event["item_id"] = self._item_ids[index][1]
         if is_seen and isinstance(number := event.get("sequence_number"), int):
             writer.sequence, self.last_delta = number, b""
         if isinstance(response := event.get("response"), dict):
             self._true_id = str(response.get("id"))
-            if self._was_opened and kind in ("response.created", "response.in_progress"):
-                return []
             if not writer.has_opened:
                 writer.has_opened, writer.upstream_id = True, self._true_id
             self._response = response | {"id": writer.response_id, "model": writer.model}
             if output := objects(response.get("output")):
-                self._response["output"] = list(itertools.starmap(self._marked, enumerate(output)))
+                placed = enumerate(output, self.first_index)
+                self._response["output"] = [*self._earlier, *starmap(self._marked, placed)]
             changes = {} if self._response == response else {"response": self._response}
         elif isinstance(item := event.get("item"), dict):
             index = event.get("output_index")
             if kind == _ADDED and isinstance(index, int):
-                self._item_ids[index] = item.get("type"), item.get("id")
+                # Some servers use the same ids in every reply.
+                is_taken = isinstance(id := item.get("id"), str) and id in self._earlier_ids
+                self._item_ids[index] = item.get("type"), f"{id}_{index}" if is_taken else id
             if (marked := self._marked(index if isinstance(index, int) else -1, item)) is not item:
                 changes = {"item": marked}
             self._items += [marked] if kind == _DONE else []

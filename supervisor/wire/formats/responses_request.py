@@ -12,7 +12,7 @@ from supervisor.config import Upstream
 from supervisor.request import parse_json
 from supervisor.structure import Invalid, expect, within
 from supervisor.wire.dialect import present
-from supervisor.wire.formats.history import History, Part, function, text_part
+from supervisor.wire.formats.history import ALWAYS_PARALLEL, History, Part, function, text_part
 from supervisor.wire.formats.state import (
     OURS,
     TokenReader,
@@ -93,7 +93,8 @@ class ResponsesRequest(NativeRequest):
                 body["input"] = encoded([_recalled(item, recall) for item in items])
         if is_native and "input" in body:
             mark_strangers(body, "input", _TOKENS, upstream, upstreams, recall)
-        elif not returns_reasoning(body):
+        # A native upstream's request is searched only once a fallback has left something to find.
+        if not returns_reasoning(body) and (not is_native or recall(lost_reasoning_key(upstream))):
             _restore_reasoning(body, recall)
         match field(body, "text", dict):
             case {"format": {"type": "json_schema", "strict": True} as wanted}:
@@ -142,11 +143,12 @@ class ResponsesRequest(NativeRequest):
         for item, state in zip(reply, states, strict=True):
             kind = item.get("type")
             if kind in ("reasoning", "compaction"):
-                if is_own := isinstance(state, tuple) and state[0] == upstream:
+                is_own = tokens.is_from(upstream, state)
+                if is_own and isinstance(state, tuple):
                     kept.append(item | {"encrypted_content": state[1] or None})
                 elif kind == "compaction":
                     raise Invalid("holds a summary that only another upstream can read", "input")
-            elif is_own and OURS not in str(item.get("id")):
+            elif is_own and state and OURS not in str(item.get("id")):
                 kept.append(item)
             elif kind == "item_reference":
                 _lose(item)
@@ -183,8 +185,8 @@ class ResponsesRequest(NativeRequest):
         history, given = History(dialect, str(self.upstream)), body.get("input")
         if body.get("instructions"):
             history.add("system", within("instructions", _parts, body["instructions"]))
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        for number, item in enumerate(expect(items, list, "input")):
+        given = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        for number, item in enumerate(items := expect(given, list, "input")):
             within(f"input.{number}", self._add, history, item)
 
         offered = list(self._offered())
@@ -193,10 +195,14 @@ class ResponsesRequest(NativeRequest):
         dropped |= {name[:40] for name, value in body.items() if value and name not in _READ}
         text = expect(body.get("text") or {}, dict, "text")
         reasoning = expect(body.get("reasoning") or {}, dict, "reasoning")
+        for item in items:
+            match item:
+                case {"type": "configuration_update", "reasoning": {"effort": str(effort)}}:
+                    reasoning = {"effort": effort}
         params = {ours: body.get(theirs) for theirs, ours in _PARAMS.items()}
         params["reasoning_effort"] = history.effort(reasoning.get("effort"))
         if tools and body.get("parallel_tool_calls") is False:
-            params["parallel_tool_calls"] = False
+            params["parallel_tool_calls"] = None if dialect in ALWAYS_PARALLEL else False
         choice, tools = _tool_choice(body.get("tool_choice"), tools)
         request = self.rebuilt(
             messages=history.messages(),
@@ -215,6 +221,9 @@ class ResponsesRequest(NativeRequest):
                     history.say(part)
             case {"type": "additional_tools"}:
                 pass
+            case {"type": "configuration_update"}:
+                if item.get("tools") or item.get("text"):
+                    raise Invalid("only an update of the reasoning effort can be translated")
             case {"role": "user" | "system" | "developer" as role, "content": content}:
                 history.add("user" if role == "user" else "system", _parts(content))
             case {"type": "agent_message", "content": content}:
@@ -257,6 +266,10 @@ def item_key(id: object) -> str:
     return key_of("item", id)
 
 
+def lost_reasoning_key(upstream: str | None) -> str:
+    return f"reasoning for {upstream}"
+
+
 def returns_reasoning(body: Fields) -> bool:
     """A client that asks for encrypted reasoning sends it back."""
     return b"reasoning.encrypted_content" in bytes(body.get("include", b""))
@@ -287,7 +300,8 @@ def _restore_reasoning(body: Fields, recall: Recall) -> None:
             run = msgspec.json.decode(known) + said
         restored += run
         place += len(calls)
-    body["input"] = encoded(restored)
+    if restored != items:
+        body["input"] = encoded(restored)
 
 
 def _name_at(upstream: str, id: str, recall: Recall) -> str:
@@ -316,7 +330,7 @@ def _lose(reference: Mapping[str, Any]) -> None:
 def _is_of_reply(item: Part) -> bool:
     if "role" in item:
         return bool(item["role"] == "assistant")
-    return not str(item.get("type")).endswith(("_output", "_response", "agent_message"))
+    return not str(item.get("type")).endswith(("_output", "_response", "_update", "agent_message"))
 
 
 def _is_hosted(item: Part) -> bool:
@@ -354,6 +368,8 @@ def _part(part: Any) -> Part:
             return {"type": "image_url", "image_url": present(url=url, detail=detail)}
         case {"type": "input_file", "file_data": str(data)}:
             return {"type": "file", "file": present(file_data=data, filename=part.get("filename"))}
+        case {"type": "input_file", "file_url": str(url)}:
+            return {"type": "file", "file": {"file_url": url}}
     kind = str(expect(part, dict, "content").get("type"))[:40]
     raise Invalid(f"this {kind!r} part is malformed, or only OpenAI's API takes it", "content")
 

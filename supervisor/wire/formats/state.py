@@ -78,6 +78,13 @@ class TokenReader:
         discard = max((n for n, states in seals if None in states), default=0)
         return [*([] for _ in range(discard)), *read[discard:]]
 
+    def is_from(self, upstream: str, state: tuple[str, str] | list[State]) -> bool:
+        """Whether what follows `state` in a reply is the work of `upstream`."""
+        if isinstance(state, tuple):
+            return state[0] == upstream
+        # After a discard, it is as if the reply began.
+        return state[-1:] == [None] and upstream == self.first
+
 
 def standing(states: list[State]) -> list[dict[str, Any]]:
     """Those after the last discard."""

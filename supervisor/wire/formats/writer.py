@@ -96,6 +96,8 @@ class ReplyWriter(abc.ABC):
         self.block: ReplyBlock | None = None
         self.next_index = 0
         self.calls = 0
+        # Not every upstream can be told that the client takes one call at a time.
+        self.most_calls: int | None = None
         # The opaque state that has not gone out yet.
         self.states: list[State] = []
         # The blocks that are done, as they were sent, if the format's last event repeats them.
@@ -124,6 +126,15 @@ class ReplyWriter(abc.ABC):
         self.states = [None] if self.has_opened else []
         return self.leave() if self.has_opened else []
 
+    def make_way(self) -> list[bytes]:
+        """End what has been written, before an attempt whose events bring their own state."""
+        events = self.leave() if self.block else []
+        has_discard, self.states = None in self.states, []
+        if has_discard:
+            events += self.enter(ReplyBlock("state", self.next_index, token=seal([None])))
+            events += self.leave()
+        return events
+
     def finish(self, reason: str) -> list[bytes]:
         return self.leave() + self.closing(reason)
 
@@ -133,7 +144,7 @@ class ReplyWriter(abc.ABC):
         Calls are sent only now. Clients run one as soon as it is whole, and its stream could
         still have failed.
         """
-        self.usage, calls = result.end.usage, calls_to_send(result)
+        self.usage, calls = result.end.usage, calls_to_send(result)[: self.most_calls]
         if self.block is not None and self.block.kind == "text" and result.citations:
             self.block.sources = [source for source in result.citations if source.url]
             self.block.length = self.texts.length(self.block.text)
@@ -276,7 +287,7 @@ class EventRelay(abc.ABC):
     completed. If it is tried again instead, `writer` goes on from where the events left off.
     """
 
-    # Whether it has `fold` and `whole`.
+    # Whether it has `fold` and `whole`, and can follow the events of an earlier attempt.
     can_fold: ClassVar[bool] = False
 
     def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
@@ -338,7 +349,9 @@ class TypedRelay(EventRelay):
 
     can_fold = True
     # The names of the events that need no look, if chunks were read from them.
-    deltas: ClassVar[frozenset[bytes]]
+    deltas: frozenset[bytes]
+    # The field that numbers the blocks.
+    index_field: ClassVar[str]
 
     def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
@@ -348,6 +361,10 @@ class TypedRelay(EventRelay):
         self.last_delta = b""
         # The state that went out untouched.
         self.tokens: list[str] = []
+        # After an earlier attempt, or to fill a silence, the reply may have been opened already.
+        self.was_opened, self.first_index = writer.has_opened, writer.next_index
+        if self.first_index:
+            self.deltas = frozenset()
 
     @property
     def is_holding(self) -> bool:
@@ -367,12 +384,18 @@ class TypedRelay(EventRelay):
             else:
                 self.said += made
                 must_wait = self.must_wait(event)
-                edited = self.edit(event, is_seen=not (held or must_wait))
+                moved = self._moved(event) if self.first_index else event
+                edited = self.edit(moved, is_seen=not (held or must_wait))
                 (held if held or must_wait else ready).extend(_framed(edited, event, data))
         return ready
 
     def issued(self) -> Iterator[tuple[str, bytes]]:
         return ((token_key(token), self.source.upstream.encode()) for token in self.tokens)
+
+    def _moved(self, event: Json) -> Json:
+        if isinstance(index := event.get(self.index_field), int):
+            return event | {self.index_field: self.first_index + index}
+        return event
 
     @abc.abstractmethod
     def must_wait(self, event: Json) -> bool:
