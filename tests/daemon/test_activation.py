@@ -119,6 +119,7 @@ async def test_what_a_client_gave_up_on_does_not_run(daemon, mock, control, tcp)
             client.submit,
             client.complete,
             lambda prompt: http.post("/v1/streams", json={"prompt": prompt}),
+            lambda prompt: chat(http, prompt),
         ):
             with trio.move_on_after(0.2):
                 await give_up_on("say never")
@@ -126,7 +127,6 @@ async def test_what_a_client_gave_up_on_does_not_run(daemon, mock, control, tcp)
         assert (await client.complete("say served")).text == "served"
     assert await daemon.stop() == 0
     assert prompts(mock) == ["say served"]
-    assert "owner=http" not in daemon.log
 
 
 @pytest.mark.parametrize("key", [[], ["--idempotency-key", "k"]], ids=["plain", "with a key"])

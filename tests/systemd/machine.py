@@ -59,7 +59,7 @@ def _pack(archive):
     download += ["--only-binary=:all:", "--python-version=3.11"]
     download += [f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_28", "_2_34")]
     subprocess.run([*download, *wanted], check=True)
-    files = ["git", "ls-files", "--cached", "--others", "--exclude-standard", ":!.cache"]
+    files = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
     with tarfile.open(archive, "w") as tar:
         tar.add(CACHE / "wheels", "wheels")
         for name in subprocess.check_output(files, cwd=ROOT, text=True).splitlines():
