@@ -1,7 +1,8 @@
 """Telling the clients that wait at systemd's sockets why no daemon will serve them.
 
 For as long as one waits, systemd starts the daemon again and again. A daemon that cannot start
-answers them itself. If it never got to run, `streamsup-refuse@.service` runs this module.
+answers them itself. In case it never got to run, `streamsup-refuse@.service` runs this module
+after each start.
 """
 
 import contextlib
@@ -18,11 +19,12 @@ from supervisor.daemon.systemd import Inherited
 # and it might never see the reply.
 _LINGER = 1
 
-# What systemd means by the statuses in the units' `RestartPreventExitStatus=`.
+# What systemd means by a service's exit status, or by its result if it has none.
 _CAUSES = {
     "226": "systemd cannot set up its sandbox; see that each ReadWritePaths= exists",
     "238": "systemd cannot set up its state directory",
     "243": "systemd cannot read the file of a LoadCredential=",
+    "resources": "systemd cannot read an EnvironmentFile=, or lacks some other resource",
 }
 
 # Without the cause, since anybody may be asking.
@@ -61,13 +63,13 @@ def _refuse(client: socket.socket, reply: bytes, deadline: float) -> None:
 def main() -> None:
     """The arguments name a service, as for `systemctl`."""
     unit = sys.argv[1:]
-    show = ["systemctl", "show", "--property=ActiveState,StatusText,ExecMainStatus", *unit]
+    show = ["systemctl", "show", "--property=ActiveState,StatusText,ExecMainStatus,Result", *unit]
     lines = subprocess.run(show, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     facts = dict(line.split("=", 1) for line in lines)
-    # A daemon that got as far as a status has answered for itself, or crashed and is coming back.
+    # A daemon that got as far as a status answers for itself, or has crashed and will be back.
     if facts.get("StatusText") or facts.get("ActiveState") in ("activating", "active"):
         return
-    cause = _CAUSES.get(facts.get("ExecMainStatus", ""))
+    cause = _CAUSES.get(facts.get("ExecMainStatus", "")) or _CAUSES.get(facts.get("Result", ""))
     with contextlib.ExitStack() as stack:
         control, http, _ = Inherited.take(stack)
         refuse_waiting(control, http, cause or f"see `systemctl status {' '.join(unit)}`")

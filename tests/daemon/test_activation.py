@@ -93,6 +93,7 @@ async def test_a_daemon_that_cannot_start_tells_those_who_wait(
     [
         ("ActiveState=failed\nStatusText=\nExecMainStatus=243", "LoadCredential="),
         ("ActiveState=failed\nStatusText=a = b\nExecMainStatus=2", None),
+        ("ActiveState=failed\nExecMainStatus=0\nResult=resources", "EnvironmentFile="),
         ("", "systemctl status streamsup.service"),
         ("ActiveState=activating\nStatusText=\nExecMainStatus=9", None),
     ],

@@ -142,6 +142,24 @@ def test_a_missing_directory(machine):
     assert "mended" in machine.run("cat /srv/audit/log")
 
 
+def test_a_missing_environment_file(machine):
+    edit(machine, "streamsup.service", "[Service]\nEnvironmentFile=/etc/streamsup/env.key")
+    assert is_refused_and_at_rest(machine, "EnvironmentFile=")
+    machine.run("touch /etc/streamsup/env.key")
+    assert serves_again(machine)
+
+
+def test_it_comes_back_with_no_client_after_a_port_in_use_or_a_kill(machine):
+    configure(machine, rest=f'{HTTP}listen = "127.0.0.1:11434"')
+    status, output = machine.attempt("streamsup ask never", "ann")
+    assert status == 69 and "in use" in output
+    configure(machine, rest=HTTP)
+    machine.wait_until("systemctl is-active streamsup")
+    old = show(machine, "streamsup", "MainPID")
+    machine.run("systemctl kill -s KILL streamsup")
+    machine.wait_until(f"systemctl show -P MainPID streamsup | grep -qvxE '0|{old}'")
+
+
 def test_clients_wait_through_a_restart(machine):
     configure(machine, "concurrency = 1", '[daemon]\ndrain = "off"')
     edit(machine, "streamsup.service", "[Service]\nTimeoutStopSec=infinity")
