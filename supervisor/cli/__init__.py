@@ -1,6 +1,7 @@
 """The `streamsup` command: finding a subcommand, and turning whatever stops it into one line
 and an exit status."""
 
+import gc
 import pkgutil
 import sys
 
@@ -36,6 +37,8 @@ class LazyGroup(click.Group):
             return None
         # httpx would load its own command line, and rich with it: 30 ms and 5 MB for nothing.
         sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+        # Imports and streams both make much that lasts. The default pauses to find little garbage.
+        gc.set_threshold(20_000, 20, 50)
         command: click.Command = pkgutil.resolve_name(
             f"supervisor.cli.{_COMMANDS[cmd_name]}:{cmd_name}"
         )

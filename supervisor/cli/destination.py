@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from supervisor import locations
 from supervisor.cli.terminal import STDERR, is_live, note
-from supervisor.control.client_protocol import Call, Reply, unreachable
+from supervisor.control.client_protocol import Operation, Reply, unreachable
 from supervisor.errors import BadRequest
 
 # Seconds to wait for the first reply of a daemon that is alive but stuck.
@@ -19,7 +19,7 @@ _READ_SIZE = 1 << 20
 
 
 class BlockingClient:
-    """Drives one `Call` after another, for the commands that do one thing at a time.
+    """Drives one `Operation` after another, for the commands that do one thing at a time.
 
     Methods raise `Refused` and `DaemonUnavailable`. Closing it cancels the stream that it
     submitted, if that is not detached.
@@ -52,7 +52,7 @@ class BlockingClient:
 
     def send(self, op: str, **fields: Any) -> None:
         """It goes out at the next `receive`."""
-        self._call = Call(self._path, op, fields)
+        self._call = Operation(self._path, op, fields)
         self._call.connected()
 
     def receive(self, timeout: float | None = None) -> list[Reply]:

@@ -13,7 +13,7 @@ import trio
 
 from supervisor import locations
 from supervisor.chunks import Chunk, End, Gap, Reason, Status, Text, load_chunk, replace
-from supervisor.control.client_protocol import Call, Reply
+from supervisor.control.client_protocol import Operation, Reply
 from supervisor.control.relay import Relay
 from supervisor.core.background import open_background, refusing_plain_with, require_trio
 from supervisor.core.reading import Handle, Receiver, Stream, not_stored
@@ -39,11 +39,11 @@ def _decode_lines(lines: bytearray) -> list[Reply]:
 
 
 class _DaemonSocket:
-    """Drives one `Call`. Methods raise `Refused` and `DaemonUnavailable`."""
+    """Drives one `Operation`. Methods raise `Refused` and `DaemonUnavailable`."""
 
     def __init__(self, path: str, op: str, fields: dict[str, Any]) -> None:
         self._path = path
-        self._call = Call(path, op, fields, _decode_lines)
+        self._call = Operation(path, op, fields, _decode_lines)
         self._unsent: bytes | memoryview = b""
         self._socket = socket.socket(socket.AF_UNIX)
         self._is_cut = False

@@ -48,7 +48,7 @@ class _Stage(enum.Enum):
     WAITING = enum.auto()
 
 
-class Call:
+class Operation:
     """One request and its replies, carried over to the daemon's next process if need be.
 
     Its driver connects if it `needs_connection`, sends what is `outgoing`, and feeds it what

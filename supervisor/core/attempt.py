@@ -3,16 +3,14 @@
 import contextlib
 from typing import Any, Protocol
 
-import attrs
 import httpx
 import trio
 
-from supervisor.chunks import AttemptRecord, Packed, Reason, Usage
+from supervisor.chunks import AttemptRecord, Packed, Reason
+from supervisor.core.bill import Bill
 from supervisor.core.clocks import AttemptClocks, Stage, timed_out
 from supervisor.core.plan import PreparedRequest
-from supervisor.core.prices import BYTES_PER_TOKEN
-from supervisor.core.records import Allowance
-from supervisor.core.scheduler import Place
+from supervisor.core.scheduler import Place, Seat
 from supervisor.core.tracing import Span
 from supervisor.net.exchange import Body
 from supervisor.net.transport import CONNECTING, SENDING, StaleConnection, UntrustedCertificate
@@ -25,7 +23,6 @@ from supervisor.wire.tap import TappedAttempt
 _ERROR_BODY_BYTES = 64 * 1024
 _ERROR_BODY_SECONDS = 2
 _LONGEST_QUOTE = 80
-_THOUGHTS_PER_SECOND = 50
 
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-goog-request-id")
 
@@ -37,7 +34,7 @@ _ADVICE = {
 }
 
 
-class Receiver(Protocol):
+class Audience(Protocol):
     """All that an attempt knows of its stream."""
 
     def take(self, attempt: "Attempt", batch: list[Packed], size: int, is_last: bool) -> bool:
@@ -58,15 +55,15 @@ class Attempt:
     """
 
     def __init__(
-        self, request: PreparedRequest, place: Place, receiver: Receiver, parent: Span | None
+        self, request: PreparedRequest, place: Place, audience: Audience, parent: Span | None
     ) -> None:
-        assert place.seat is not None
         self.request = request
-        self.place, self.seat = place, place.seat
+        self.place = place
         self.span = parent and parent.start_child(f"attempt {self.seat.upstream}")
         self.reply = ReplyBuilder(request.expected)
-        self.clocks = AttemptClocks(request.limits, receiver.look_again)
+        self.clocks = AttemptClocks(request.limits, audience.look_again)
         self.started = trio.current_time()
+        self.bill = Bill(request, self.reply)
         self.answers_before = self.seat.replica.answers
         self.first_content: float | None = None
         self.first_answer: float | None = None
@@ -74,13 +71,11 @@ class Attempt:
         self.loop: Loop | None = None
         self.has_hung_up = self.has_events = False
         self.was_unreachable = self.was_stale = False
-        # The receiver's: whether its chunks go to the log, and those that wait for that.
+        # The audience's: whether its chunks go to the log, and those that wait for that.
         self.is_heard = self.is_answering = False
         self.unheard: list[Packed] = []
-        # Also the receiver's: the `guessed_output` at which a budget is next charged.
-        self.charge_due = 0.0
         self.source = TappedAttempt(request.endpoint.name, [] if request.keeps_events else None)
-        self._receiver = receiver
+        self._audience = audience
         self._scope = trio.CancelScope()
         self._decoder: Decoder | None = None
         self._guard = LoopGuard(request.repetition) if request.repetition else None
@@ -88,20 +83,16 @@ class Attempt:
         self._error: Exception | None = None
         self._failure: Failure | None = None
         self._broken_by: str | None = None
-        self._is_concluded = self._was_sent = False
-        self._charged = 0.0
-        self._unseen_tokens = 0
+        self._is_concluded = False
+
+    @property
+    def seat(self) -> Seat:
+        assert self.place.seat is not None
+        return self.place.seat
 
     @property
     def is_stopping(self) -> bool:
         return self.has_hung_up or self._scope.cancel_called
-
-    @property
-    def guessed_output(self) -> int:
-        """Tokens so far. Each delta has at least one."""
-        reply = self.reply
-        seen = max(reply.answers + reply.thoughts, reply.written // BYTES_PER_TOKEN)
-        return seen + self._unseen_tokens
 
     @property
     def buffered(self) -> int:
@@ -124,8 +115,8 @@ class Attempt:
             self.reply.flush()
             if self.source.events is not None and (late := self.reply.batch[read:]):
                 self.source.events.append((b"", b"", late))
-            self._receiver.take(self, self.reply.take(), 0, False)
-            self._receiver.note_hang_up()
+            self._audience.take(self, self.reply.take(), 0, False)
+            self._audience.note_hang_up()
 
     def expire(self, clock: str) -> None:
         self.was_unreachable = clock == "connect"
@@ -148,12 +139,6 @@ class Attempt:
             health.note_answer(self.started, self.first_content)
         self.seat.pace.note_answer(now)
 
-    def note_first_answer(self) -> None:
-        """A cloud bills for reasoning that it does not stream, which only the wait shows."""
-        if self.request.endpoint.prices.is_cloud:
-            thought = _THOUGHTS_PER_SECOND * (trio.current_time() - self.started)
-            self._unseen_tokens = max(0, int(thought) - self.guessed_output)
-
     def conclude(self) -> Failure | None:
         """None if the answer is whole, which leaves its tool calls in `reply`. Raises a bug."""
         error, self._error = self._error, None
@@ -170,40 +155,9 @@ class Attempt:
             del error
         return self._failure
 
-    def is_billed(self, reason: Reason | None) -> bool:
-        """Whether the upstream may have set to work on it. Nobody charges for a refusal."""
-        reply = self.reply
-        if reply.answers or reply.thoughts or reply.usage:
-            return True
-        is_refused = reason in ("connect", "http", "upstream") or (self.status or 0) >= 300
-        return (self._was_sent or self.status is not None) and not is_refused
-
-    def cost(self) -> tuple[float | None, bool]:
-        """Dollars so far if it is billed, or None if unknown; and whether that is an estimate."""
-        if (tariff := self.request.tariff) is None:
-            return None, False
-        reply = self.reply
-        usage = reply.usage or Usage()
-        # Some providers count as they go, and only their last word covers the whole answer.
-        is_estimate = not (usage.input_tokens and (reply.finish_reason or reply.ended))
-        if is_estimate:
-            usage = attrs.evolve(
-                usage,
-                input_tokens=usage.input_tokens or self.request.guessed_tokens,
-                output_tokens=max(usage.output_tokens, self.guessed_output),
-            )
-        rates = tariff(usage.input_tokens)
-        dollars = rates.cost(usage, reply.hour_cache_writes, reply.searches)
-        return dollars, is_estimate and dollars > 0
-
-    def charge(self, allowance: Allowance, cost: float | None, *, is_last: bool) -> float:
-        """Bring what it has been charged up to `cost`, or down. Returns as `Allowance.charge`."""
-        before, self._charged = self._charged, cost or 0.0
-        return allowance.charge(self._charged - before, is_last=is_last)
-
     def record(self, reason: Reason | None, origin: float) -> AttemptRecord:
-        cost, is_estimate = self.cost()
-        if cost and not self.is_billed(reason):
+        cost, is_estimate = self.bill.cost()
+        if cost and not self.bill.is_owed(reason, self.status):
             cost, is_estimate = 0.0, False
         ids = (self._headers[name][:200] for name in _REQUEST_ID_HEADERS if name in self._headers)
         return AttemptRecord(
@@ -245,6 +199,8 @@ class Attempt:
             self.status, self._headers = response.status_code, body.headers
             if not response.is_success:
                 raise await self._refusal(response.status_code, body)
+            # Thousands of streams would each keep a second copy of the headers.
+            del response
             content_type = body.headers.get("content-type", "")
             self._decoder = decoder = Decoder(
                 request.endpoint.dialect,
@@ -256,7 +212,7 @@ class Attempt:
             )
             try:
                 while await body.feed(self._step):
-                    await self._receiver.wait_for_room(self)
+                    await self._audience.wait_for_room(self)
             except httpx.DecodingError as error:
                 if not self.reply.ended:
                     raise Failure("malformed", f"the reply cannot be read: {error}") from None
@@ -274,7 +230,7 @@ class Attempt:
         if self.has_events:
             self.clocks.note_events(reply, is_last)
         batch = reply.take()
-        has_room = self._receiver.take(self, batch, len(data), is_last and reply.ended)
+        has_room = self._audience.take(self, batch, len(data), is_last and reply.ended)
         if (guard := self._guard) is not None:
             guard.unread += batch
             if reply.size >= guard.due and (loop := guard.look(reply.size)):
@@ -331,7 +287,7 @@ class Attempt:
         if event == CONNECTING:
             self.clocks.enter(Stage.CONNECTING)
         elif event in (SENDING, "http2.send_request_headers.started"):
-            self._was_sent = True
+            self.bill.was_sent = True
             self.clocks.enter(Stage.SENT)
 
 

@@ -18,7 +18,7 @@ from supervisor.net.route import Route, basic_auth, choose_proxy, tls_context
 from supervisor.request import DEFAULT_TIMEOUTS, digest, without_caps
 from supervisor.structure import unknown
 from supervisor.wire.dialect import Dialect
-from supervisor.wire.dialects import DIALECTS
+from supervisor.wire.dialects import DIALECTS, dialect_named
 
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
 
@@ -111,7 +111,7 @@ class Endpoints:
             url=address,
             upstream=upstream,
             digest=digest_of(upstream),
-            dialect=DIALECTS[upstream.dialect],
+            dialect=dialect_named(upstream.dialect),
             limits=upstream.timeouts.over(self.config.timeouts.over(DEFAULT_TIMEOUTS)).chosen(),
             route=Route(tls, proxy),
             prices=PriceList(upstream, address),

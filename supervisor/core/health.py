@@ -195,6 +195,10 @@ class Replica:
         self.state = _MOVES.get((self.state, event), self.state)
 
 
+# Shared, as each empty set takes 216 bytes.
+NO_REPLICAS = frozenset[Replica]()
+
+
 class Pace:
     """Owns what 429s have taught: a hold, and then a rate that grows until the next one."""
 

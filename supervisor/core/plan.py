@@ -168,7 +168,6 @@ class Plan:
         self.queue_limit = math.inf if detached else limits["queue"]
         self.queue_limit = self.own_limits.get("queue", self.queue_limit)
         self.total_limit = min(limits["total"], math.inf if owner is None else configured["total"])
-        self.total_was_lowered = self.total_limit < limits["total"]
         usual_wait = config.retry.max_outage if detached else 0.0
         self.max_outage = usual_wait if request.max_outage is None else request.max_outage
         self._longest_wait = roughly(min(limits["think"], self.total_limit))
@@ -176,15 +175,19 @@ class Plan:
 
         self._endpoints = endpoints
         self._key, self._model = request.api_key, request.model or upstream.model
-        self._secrets = frozenset([self._key or ""])
+        self._secrets: list[frozenset[str]] = []
         self._prepared: dict[str, PreparedRequest] = {}
         self.allowance = allowance
         if allowance is not None:
             self._keep_within(allowance, asked=(self.first, *(request.fallback or ())))
-        self._refusing: set[str] = set()
+        self._refusing: list[str] = []
         # A 429 for a model or key that the request chose holds only those that choose the same.
         is_own = self._key is not None or self.has_own_model
         self.scope = (self.first, hash((self._model, self._key))) if is_own else None
+
+    @property
+    def total_was_lowered(self) -> bool:
+        return self.total_limit < self.own_limits.get("total", 0)
 
     @property
     def has_own_model(self) -> bool:
@@ -234,7 +237,8 @@ class Plan:
         This is a checkpoint only for a large request that has not been translated yet.
         """
         endpoint, known = self._endpoints[name][replica], self._prepared.get(name)
-        self._secrets |= endpoint.secrets
+        if endpoint.secrets not in self._secrets:
+            self._secrets.append(endpoint.secrets)
         if known and known.prefill == prefill and (same := known.moved_to(endpoint)):
             return same
         if self.encoded.count(b",") > _MANY_VALUES:
@@ -250,12 +254,12 @@ class Plan:
         try:
             await self.prepare(name, prefill)
         except Refused:
-            self._refusing.add(name)
+            self._refusing.append(name)
             return False
         return True
 
     def redact(self, text: str) -> str:
-        return redact(text, self._secrets)
+        return redact(text, {self._key or ""}.union(*self._secrets))
 
     def shown_request(self) -> Request:
         request = self._decode()

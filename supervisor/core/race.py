@@ -214,7 +214,7 @@ class Race:
             )
         return failure
 
-    # The next four are the attempts' `Receiver`.
+    # The next four are the attempts' `Audience`.
 
     def take(self, attempt: Attempt, batch: list[Packed], size: int, is_last: bool) -> bool:
         reply = attempt.reply
@@ -290,7 +290,7 @@ class Race:
         if not attempt.is_heard:
             return
         if reply.answers and not attempt.is_answering:
-            attempt.note_first_answer()
+            attempt.bill.note_first_answer(trio.current_time() - attempt.started)
         answered, thought = reply.answers != self._answers, reply.thoughts != self._thoughts
         self._answers, self._thoughts = reply.answers, reply.thoughts
         attempt.is_answering, is_over = reply.answers > 0, reply.is_over
@@ -319,15 +319,13 @@ class Race:
         allowance, tariff = self._plan.allowance, attempt.request.tariff
         if allowance is None or tariff is None or not allowance.has_budget:
             return
-        tokens = attempt.guessed_output
-        if tokens >= attempt.charge_due and not (attempt.is_stopping or attempt.reply.is_over):
-            more, rate = (
-                attempt.charge(allowance, attempt.cost()[0], is_last=False),
-                tariff(0).output,
-            )
-            attempt.charge_due = tokens + 1e6 * more / rate if rate else math.inf
+        bill = attempt.bill
+        tokens = bill.guessed_output
+        if tokens >= bill.charge_due and not (attempt.is_stopping or attempt.reply.is_over):
+            more, rate = bill.charge(allowance, bill.cost()[0], is_last=False), tariff(0).output
+            bill.charge_due = tokens + 1e6 * more / rate if rate else math.inf
         bytes_per_token = max(BYTES_PER_TOKEN, self._counted / (tokens or math.inf))
-        self._count_after = min(_COUNT_EVERY, bytes_per_token * (attempt.charge_due - tokens))
+        self._count_after = min(_COUNT_EVERY, bytes_per_token * (bill.charge_due - tokens))
 
     def _count(self, attempt: Attempt) -> bool:
         """Count what is held against the limits, and say whether more may be read now."""

@@ -9,7 +9,7 @@ import trio
 from supervisor.chunks import AttemptRecord, Finish
 from supervisor.core.attempt import Attempt
 from supervisor.core.decision import SILENCES, NextAttempt, Situation, decide, wait_after
-from supervisor.core.health import Outage, Pace, Replica, Sign
+from supervisor.core.health import NO_REPLICAS, Outage, Pace, Replica, Sign
 from supervisor.core.log import StreamLog
 from supervisor.core.plan import NO_PREFILL, Plan, Prefill
 from supervisor.core.scheduler import Scheduler
@@ -60,9 +60,9 @@ class Recovery:
         self.timeline: list[AttemptRecord] = []
         self.prefill = NO_PREFILL
         self.last_replica: Replica | None = None
-        self.excluded: frozenset[Replica] = frozenset()
+        self.excluded = NO_REPLICAS
         # The replicas that lacked the key, the model or the path.
-        self._unsuited: frozenset[Replica] = frozenset()
+        self._unsuited = NO_REPLICAS
         # Of the last attempt: our word for its finish and the provider's, and the reason.
         self.finish: tuple[Finish | None, str | None] = None, None
         self._why_cut = ""
@@ -74,7 +74,7 @@ class Recovery:
         self._handover = plan.handover
         self._setbacks: dict[str, list[_Setback]] = {}
         # Since the last decision, the upstreams whose failure may pass. With twins, two can.
-        self._may_recover: set[str] = set()
+        self._may_recover: list[str] = []
         self._has_wrapped_up = False
         # What the reader holds, since the last discard.
         self._has_content = self._has_answer = self._has_thoughts = False
@@ -97,7 +97,9 @@ class Recovery:
         """Record how an attempt ended, for this stream and for the others of its upstream."""
         reply, seat = attempt.reply, attempt.seat
         self.timeline.append(record := attempt.record(failure.reason if failure else None, origin))
-        self._has_unknown_cost |= record.cost is None and attempt.is_billed(record.reason)
+        self._has_unknown_cost |= record.cost is None and attempt.bill.is_owed(
+            record.reason, attempt.status
+        )
         if attempt.is_heard:
             self.finish, self._why_cut = (
                 (cast(Finish, reply.finish_reason), reply.finish_raw),
@@ -122,7 +124,7 @@ class Recovery:
             if setback.was_unsuited:
                 self._unsuited |= {seat.replica}
             if failure.transient:
-                self._may_recover.add(seat.upstream)
+                self._may_recover.append(seat.upstream)
 
     async def next_attempt(
         self, failure: Failure, log: StreamLog, budget: float
@@ -144,7 +146,7 @@ class Recovery:
         elif step.fresh_budget:
             self._handover = None
         self.prefill = self._prefill_for(step, log)
-        self.excluded = frozenset()
+        self.excluded = NO_REPLICAS
         if step.only_other_replicas and self.last_replica:
             self.excluded = self._unsuited | {self.last_replica}
         if step.continues:

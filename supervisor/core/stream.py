@@ -215,7 +215,7 @@ class StreamTask:
         self._recovery.note(attempt, self._aborted or failure, self._race.origin)
         self._shared.scheduler.leave(attempt.place, keep_slot=True)
         if self.plan.allowance:
-            attempt.charge(self.plan.allowance, self._recovery.timeline[-1].cost, is_last=True)
+            attempt.bill.charge(self.plan.allowance, self._recovery.timeline[-1].cost, is_last=True)
         if attempt.span:
             tracing.end_attempt(attempt.span, self._recovery.timeline[-1], attempt.seat.url)
 

@@ -23,7 +23,6 @@ from supervisor.service.accounts import Accounts
 from supervisor.service.clients import ClientBuffers
 from supervisor.service.states import StateMemory
 from supervisor.service.store import Idempotency, Record, Store
-from supervisor.wire.formats.stored import shown_request
 from supervisor.wire.formats.texts import LongTexts
 
 _ID_LENGTH = 16
@@ -161,6 +160,9 @@ class StreamService:
                 request = await self.store.request(stream.id)
                 if stream.kept and end is not None:
                     result, end = await self._read_back(stream.id, end, texts)
+        # Here, as a daemon with no HTTP door needs the doors' formats for nothing else.
+        from supervisor.wire.formats.stored import shown_request
+
         shown = attrs.filters.exclude("end", "opaque", "_conversion")
         return {
             "end": end,

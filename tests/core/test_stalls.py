@@ -10,7 +10,7 @@ import trio
 
 from supervisor import BadRequest, RetryPolicy
 from supervisor.testing import MockUpstream
-from supervisor.wire.dialects import DIALECTS
+from supervisor.wire.dialects import dialect_named
 from tests.harness.servers import serve_bytes
 from tests.harness.streams import outcome, read, result_of, supervise, upstream
 
@@ -69,12 +69,13 @@ async def test_a_long_conversation_with_three_fallbacks_that_fail(nursery, monke
     translated = []
     dialects = ["openai", "anthropic", "gemini", "ollama"]
     for name in dialects:
+        dialect = dialect_named(name)
 
-        def request(call, name=name, translate=DIALECTS[name].request):
+        def request(call, name=name, translate=dialect.request):
             translated.append(name)
             return translate(call)
 
-        monkeypatch.setattr(DIALECTS[name], "request", request)
+        monkeypatch.setattr(dialect, "request", request)
 
     url = await serve_bytes(
         nursery, b"HTTP/1.1 503 Busy\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"

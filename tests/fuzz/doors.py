@@ -11,7 +11,7 @@ from supervisor.core.endpoint import Endpoints
 from supervisor.core.plan import Plan
 from supervisor.gateway.doors import CHAT, MESSAGES, RESPONSES
 from supervisor.wire.dialect import Decoder
-from supervisor.wire.dialects import DIALECTS
+from supervisor.wire.dialects import dialect_named
 from supervisor.wire.failures import Failure
 from supervisor.wire.formats.state import good_id, mark, seal
 from supervisor.wire.native import split_fields
@@ -151,7 +151,7 @@ def reply(door, data):
     format = FORMATS[door]
     for way in ("streamed", "whole"):
         source, out = TappedAttempt("up", []), ReplyBuilder(Expected(upstream="up"))
-        decoder = Decoder(DIALECTS[format.request.dialect], out, "", 1 << 20, source=source)
+        decoder = Decoder(dialect_named(format.request.dialect), out, "", 1 << 20, source=source)
         relay = format.relay(format.writer("id", "m", 0), source, is_first=len(data) % 2 == 0)
         try:
             decoder.feed(data)

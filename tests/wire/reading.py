@@ -10,7 +10,7 @@ import attrs
 from supervisor.chunks import Chunk, End, Opaque, encode_lines, unpack
 from supervisor.result import Result
 from supervisor.wire.dialect import Decoder
-from supervisor.wire.dialects import DIALECTS
+from supervisor.wire.dialects import dialect_named
 from supervisor.wire.failures import Failure
 from supervisor.wire.output import Expected, ReplyBuilder
 
@@ -52,9 +52,9 @@ class Reading:
 
 def start(dialect, content_type="text/event-stream", limit=1 << 24, raw=False, **expected):
     out = ReplyBuilder(
-        Expected(**{"upstream": "up", "tags": DIALECTS[dialect].reasoning_tags} | expected)
+        Expected(**{"upstream": "up", "tags": dialect_named(dialect).reasoning_tags} | expected)
     )
-    return Decoder(DIALECTS[dialect], out, content_type, limit, raw), out
+    return Decoder(dialect_named(dialect), out, content_type, limit, raw), out
 
 
 def read(dialect: str, body: bytes | Iterable[bytes], **options) -> Reading:

@@ -9,7 +9,7 @@ import pytest
 from supervisor.errors import BadRequest
 from supervisor.request import Request
 from supervisor.wire.dialect import Call
-from supervisor.wire.dialects import DIALECTS, register_dialect
+from supervisor.wire.dialects import DIALECTS, dialect_named, register_dialect
 from tests.wire.reading import read
 from tests.wire.samples import ALL, JSON, SAMPLES, dump, retyped, says
 
@@ -27,7 +27,7 @@ def post(dialect, **fields):
     Request(
         messages=[*map(as_given, call.messages)], tools=call.tools, tool_choice=call.tool_choice
     )
-    return DIALECTS[dialect].request(call)
+    return dialect_named(dialect).request(call)
 
 
 def as_given(message):
@@ -309,6 +309,6 @@ def test_the_manuals_own_dialect(capsys):
 
 
 def test_a_name_is_taken_once():
-    register_dialect("openai", DIALECTS["openai"])
+    register_dialect("openai", dialect_named("openai"))
     with pytest.raises(ValueError, match="already"):
-        register_dialect("openai", DIALECTS["sse"])
+        register_dialect("openai", dialect_named("sse"))

@@ -14,7 +14,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
 from supervisor.wire.dialect import Call
-from supervisor.wire.dialects import DIALECTS
+from supervisor.wire.dialects import dialect_named
 from tests.wire.reading import read
 from tests.wire.samples import JSON, SAMPLES, chat, chat_tool, dump, item, typed
 
@@ -45,7 +45,7 @@ def second_turn(dialect, reply=None, **fields):
         **fields,
     )
     before = copy.deepcopy(call)
-    body = DIALECTS[dialect].request(call).body
+    body = dialect_named(dialect).request(call).body
     assert call == before
     return body
 

@@ -26,7 +26,6 @@ from supervisor.errors import ConfigError, Refused
 from supervisor.journal.database import check_journal
 from supervisor.opening import open_supervisor
 from supervisor.sinks.configured import load_function, state_dir_of
-from supervisor.wire.dialects import DIALECTS
 
 # Seconds: enough for a local server to load its model.
 _PROBE_LIMIT = 120
@@ -153,7 +152,7 @@ def _verdict(end: dict[str, Any]) -> str:
     return f"{end['model'] or 'it'} answered in {took}"
 
 
-_IMITATED = [DIALECTS[name] for name in ("openai", "openai-responses", "anthropic")]
+_IMITATED = ("openai", "openai-responses", "anthropic")
 _GREETING = b"Ollama is running"
 _LONGEST_PAGE = 100
 _TIME_LIMIT = 5
@@ -164,7 +163,7 @@ async def _native_url(endpoint: Endpoint) -> str | None:
 
     Only its own server is asked.
     """
-    if endpoint.dialect not in _IMITATED:
+    if endpoint.upstream.dialect not in _IMITATED:
         return None
     url = httpx.URL(public_url(endpoint.url))
     root = url.copy_with(path=re.sub(r"/v1(/.*)?$", "", url.path).rstrip("/") + "/")

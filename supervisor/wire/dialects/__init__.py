@@ -1,26 +1,29 @@
 """The dialects, by the names that a config uses."""
 
-from supervisor.wire.dialect import Dialect
-from supervisor.wire.dialects.anthropic import Anthropic
-from supervisor.wire.dialects.gemini import Gemini
-from supervisor.wire.dialects.ollama import Ollama
-from supervisor.wire.dialects.openai import OpenAI
-from supervisor.wire.dialects.openai_responses import OpenAIResponses
-from supervisor.wire.dialects.sse import PlainSse
+import pkgutil
 
-DIALECTS: dict[str, type[Dialect]] = {
-    "openai": OpenAI,
-    "openai-responses": OpenAIResponses,
-    "anthropic": Anthropic,
-    "gemini": Gemini,
-    "ollama": Ollama,
-    "sse": PlainSse,
+from supervisor.wire.dialect import Dialect
+
+# Most programs use one, so each of ours is imported only when it is first asked for.
+DIALECTS: dict[str, type[Dialect] | str] = {
+    "openai": "openai:OpenAI",
+    "openai-responses": "openai_responses:OpenAIResponses",
+    "anthropic": "anthropic:Anthropic",
+    "gemini": "gemini:Gemini",
+    "ollama": "ollama:Ollama",
+    "sse": "sse:PlainSse",
 }
+
+
+def dialect_named(name: str) -> type[Dialect]:
+    found = DIALECTS[name]
+    return pkgutil.resolve_name(f"{__name__}.{found}") if isinstance(found, str) else found
 
 
 def register_dialect(name: str, dialect: type[Dialect]) -> None:
     """Let upstreams use `dialect` by `name`. A name can be taken only once."""
     if not (isinstance(dialect, type) and issubclass(dialect, Dialect)):
         raise TypeError("expected a subclass of Dialect")
-    if DIALECTS.setdefault(name, dialect) is not dialect:
+    DIALECTS.setdefault(name, dialect)
+    if dialect_named(name) is not dialect:
         raise ValueError(f"there already is a dialect named {name!r}")

@@ -1,0 +1,68 @@
+"""What one attempt costs, as far as can be told at any moment."""
+
+import attrs
+
+from supervisor.chunks import Reason, Usage
+from supervisor.core.plan import PreparedRequest
+from supervisor.core.prices import BYTES_PER_TOKEN
+from supervisor.core.records import Allowance
+from supervisor.wire.output import ReplyBuilder
+
+_THOUGHTS_PER_SECOND = 50
+
+
+class Bill:
+    """Owns the estimate of an attempt's tokens, and what a budget has been charged for it."""
+
+    def __init__(self, request: PreparedRequest, reply: ReplyBuilder) -> None:
+        self.was_sent = False
+        # The `guessed_output` at which a budget is next charged.
+        self.charge_due = 0.0
+        self._request = request
+        self._reply = reply
+        self._charged = 0.0
+        self._unseen_tokens = 0
+
+    @property
+    def guessed_output(self) -> int:
+        """Tokens so far. Each delta has at least one."""
+        reply = self._reply
+        seen = max(reply.answers + reply.thoughts, reply.written // BYTES_PER_TOKEN)
+        return seen + self._unseen_tokens
+
+    def note_first_answer(self, waited: float) -> None:
+        """A cloud bills for reasoning that it does not stream, which only the wait shows."""
+        if self._request.endpoint.prices.is_cloud:
+            thought = _THOUGHTS_PER_SECOND * waited
+            self._unseen_tokens = max(0, int(thought) - self.guessed_output)
+
+    def is_owed(self, reason: Reason | None, status: int | None) -> bool:
+        """Whether the upstream may have set to work on it. Nobody charges for a refusal."""
+        reply = self._reply
+        if reply.answers or reply.thoughts or reply.usage:
+            return True
+        is_refused = reason in ("connect", "http", "upstream") or (status or 0) >= 300
+        return (self.was_sent or status is not None) and not is_refused
+
+    def cost(self) -> tuple[float | None, bool]:
+        """Dollars so far if it is owed, or None if unknown; and whether that is an estimate."""
+        if (tariff := self._request.tariff) is None:
+            return None, False
+        reply = self._reply
+        usage = reply.usage or Usage()
+        # Some providers count as they go, and only their last word covers the whole answer.
+        is_estimate = not (usage.input_tokens and (reply.finish_reason or reply.ended))
+        if is_estimate:
+            usage = attrs.evolve(
+                usage,
+                input_tokens=usage.input_tokens or self._request.guessed_tokens,
+                output_tokens=max(usage.output_tokens, self.guessed_output),
+            )
+        rates = tariff(usage.input_tokens)
+        dollars = rates.cost(usage, reply.hour_cache_writes, reply.searches)
+        return dollars, is_estimate and dollars > 0
+
+    def charge(self, allowance: Allowance, cost: float | None, *, is_last: bool) -> float:
+        """Bring what it has been charged up to `cost`, or down. Returns as `Allowance.charge`."""
+        before, self._charged = self._charged, cost or 0.0
+        return allowance.charge(self._charged - before, is_last=is_last)
