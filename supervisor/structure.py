@@ -1,6 +1,5 @@
 """Strict conversion of untrusted TOML and JSON into attrs values."""
 
-import difflib
 import functools
 import math
 import re
@@ -63,6 +62,9 @@ class Invalid(ConfigError):
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is not a known `what`, and suggest the nearest that is."""
+    # Here, as only a mistake needs it.
+    import difflib
+
     name, known = str(name)[:80], sorted(known)
     if nearest := difflib.get_close_matches(name.lower(), known, n=1):
         return f"unknown {what} {name!r}; did you mean {nearest[0]!r}?"

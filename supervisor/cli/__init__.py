@@ -37,8 +37,8 @@ class LazyGroup(click.Group):
             return None
         # httpx would load its own command line, and rich with it: 30 ms and 5 MB for nothing.
         sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-        # Imports and streams both make much that lasts. The default pauses to find little garbage.
-        gc.set_threshold(20_000, 20, 50)
+        # What outlives one collection during the imports is there for good.
+        gc.set_threshold(700, 100, 10)
         command: click.Command = pkgutil.resolve_name(
             f"supervisor.cli.{_COMMANDS[cmd_name]}:{cmd_name}"
         )

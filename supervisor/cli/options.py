@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.shell_completion import CompletionItem
 
 from supervisor.cli.destination import Destination
 from supervisor.cli.requests import CLOCKS, request_fields
@@ -149,7 +148,10 @@ def reading(callback: Callback) -> Callback:
     return reasoning(buffer(as_json(callback)))
 
 
-def _complete_id(ctx: click.Context, _: click.Parameter, prefix: str) -> list[CompletionItem]:
+def _complete_id(ctx: click.Context, _: click.Parameter, prefix: str) -> list[Any]:
+    # Here, so that no command has to load it.
+    from click.shell_completion import CompletionItem
+
     try:
         with Destination(ctx.params.get("socket"), ctx.params.get("config")).connect() as client:
             streams = client.request("status")["streams"] + client.request("list")["streams"]

@@ -3,7 +3,7 @@
 import socket
 
 from supervisor.errors import Refused
-from supervisor.net.parser import FIRST_READ
+from supervisor.net.accepting import FIRST_READ
 from supervisor.service.clients import SMALL, ClientBuffers
 from supervisor.service.sockets import ClientSocket
 

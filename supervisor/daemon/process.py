@@ -82,8 +82,9 @@ def _tune() -> None:
     # macOS reports no hard limit, and then refuses that.
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # So that no collection has to look through the modules again.
+    # With thousands of streams, the default makes long pauses to find very little garbage.
     gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in _MALLOC.items():
             ctypes.CDLL(None).mallopt(parameter, value)

@@ -14,8 +14,8 @@ import trio
 from supervisor.core.background import open_background
 from supervisor.errors import Refused
 from supervisor.gateway.exchange import Connection, Exchange
-from supervisor.net.accepting import Hangups, accept_forever
-from supervisor.net.parser import FIRST_READ, HttpRequest
+from supervisor.net.accepting import FIRST_READ, Hangups, accept_forever
+from supervisor.net.parser import HttpRequest
 from supervisor.service.clients import ClientBuffers, IdleConnections
 
 logger = logging.getLogger("supervisor.gateway")

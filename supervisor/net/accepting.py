@@ -13,6 +13,9 @@ import trio
 
 logger = logging.getLogger("supervisor")
 
+# So much of a request is taken before anybody has agreed to hold it.
+FIRST_READ = 8 * 1024
+
 # One per turn of a busy event loop would be too few, and no limit would let a flood hold it.
 _AT_A_TIME = 256
 # Or the first process to wake would take a client's whole pool of connections.

@@ -11,9 +11,8 @@ import attrs
 import httptools
 
 from supervisor.errors import BadRequest, Refused
+from supervisor.net.accepting import FIRST_READ
 
-# So much of a request is taken before anybody has agreed to hold it.
-FIRST_READ = 8 * 1024
 MAX_HEAD = 64 * 1024
 _MAX_HEADERS = 200
 _LONGEST_READ = 256 * 1024

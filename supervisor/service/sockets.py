@@ -11,7 +11,7 @@ from supervisor.chunks import Chunk, End
 from supervisor.config import Limits
 from supervisor.core.log import Cursor
 from supervisor.errors import Refused
-from supervisor.net.parser import FIRST_READ
+from supervisor.net.accepting import FIRST_READ
 from supervisor.service.clients import CONNECTION_OVERHEAD, ClientBuffers, Stall
 from supervisor.service.streams import Replay
 

@@ -425,6 +425,6 @@ def tally(
         input += hidden
     elif hidden:
         output, reasoning = output + hidden, reasoning or hidden
-    elif reasoning > output:
+    elif reasoning > output and total != input + output:
         output += reasoning
     return Usage(input, output, cached, reasoning, written)

@@ -37,7 +37,7 @@ async def test_the_life_of_a_job(serve):
     assert re.search(
         r"1 .* mock +m +HTTP 503 +req_1\n2 .* truncated .*\n3 .* spare .* completed", shown
     )
-    assert "7 input, 0 cached, 3 output" in shown
+    assert "7 input, 0 cached, 0 cache write, 3 output" in shown
     assert shown.endswith("Prompt\nWhy?\n\nAnswer\nRight\n")
     listed = (await streamsup("ps")).out.splitlines()[1].split()
     assert listed[:2] + listed[4:] == [id, "completed", "3", USER, "spare", "m2", "[red]a␛[2J[/b]"]

@@ -24,7 +24,7 @@ async def send_rows(transport, prompts, *, jobs=16, max_outage=43200, retry=None
     results, notes, rows = {}, [], iter(prompts)
     common |= {"fallback": [], "timeouts": {"queue": "off"}}
     async with supervise(transport, retry=retry or RetryPolicy()) as sup:
-        sender = Sender(sup, common, max_outage, notes.append)
+        sender = Sender(sup, common, max_outage, notes.append, lambda end: None)
 
         async def work():
             for prompt in rows:

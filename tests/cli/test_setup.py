@@ -17,7 +17,7 @@ from tests.cli.running import started, streamsup
 def test_every_command_has_help_with_an_example():
     listing = CliRunner().invoke(main, ["--help"]).output
     names = re.findall(r"^  (\w+)  +[A-Z]", listing, re.MULTILINE)
-    assert len(names) == 17
+    assert len(names) == 18
     for name in names:
         text = CliRunner().invoke(main, [name, "--help"]).output
         assert f"streamsup {name}" in text.partition("Examples:")[2]

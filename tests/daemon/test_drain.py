@@ -1,7 +1,5 @@
 import signal
 
-import attrs
-
 from supervisor.chunks import encode_lines
 from supervisor.journal.content import room_for
 from supervisor.journal.writer import room_for_record
@@ -45,7 +43,7 @@ async def test_a_drain_finishes_what_runs_and_leaves_the_queue_for_the_next_star
     room = sum(room_for(length) for (length,) in sql(daemon, "SELECT length(lines) FROM content"))
     for id in (queued, unwanted):
         shown = await daemon.ask(op="show", id=id)
-        record = Record(**{name: shown[name] for name in attrs.fields_dict(Record)})
+        record = Record(**{name: shown[name] for name in Record.__struct_fields__})
         room += room_for_record(record, encode_lines([shown["end"]]))
     assert sql(daemon, "SELECT bytes FROM totals") == [(room,)]
 

@@ -4,7 +4,6 @@ import secrets
 from pathlib import Path
 
 import click
-from click.shell_completion import get_completion_class
 
 from supervisor.cli import options
 from supervisor.cli.destination import Destination
@@ -77,6 +76,8 @@ def key(name: str, as_json: bool) -> None:
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:
     """Print a script that completes commands, options and ids."""
+    from click.shell_completion import get_completion_class
+
     completer = get_completion_class(shell)
     assert completer is not None
     script = completer(ctx.find_root().command, {}, "streamsup", "_STREAMSUP_COMPLETE").source()
