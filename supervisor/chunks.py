@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         # Of a failure: the upstream's, the answer's, and our own.
         | Literal["http", "upstream", "truncated", "malformed"]
         | Literal["empty", "repetition", "invalid", "too_large"]
-        | Literal["sink", "storage", "budget", "interrupted", "internal"]
+        | Literal["sink", "storage", "budget", "forbidden", "interrupted", "internal"]
         # Of a cancel, and of an attempt that lost to its twin.
         | Literal["client", "shutdown", "revoked", "hedged"]
     )

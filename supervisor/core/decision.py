@@ -48,6 +48,8 @@ class Situation:
     can_continue: frozenset[str] = frozenset()
     # Seconds left on the think and total clocks, whichever has fewer.
     budget: float = float("inf")
+    # False once this upstream is ruled out, as when a reload has forbidden it.
+    may_repeat: bool = True
 
     def without(self, name: str) -> "Situation":
         return attrs.evolve(
@@ -55,6 +57,7 @@ class Situation:
             fallbacks=tuple(other for other in self.fallbacks if other != name),
             worth_waiting_for=tuple(other for other in self.worth_waiting_for if other != name),
             handover=None if self.handover == name else self.handover,
+            may_repeat=self.may_repeat and name != self.upstream,
             can_continue=self.can_continue - {name},
             can_wrap_up=self.can_wrap_up and name != self.upstream,
             may_suit_other_replica=self.may_suit_other_replica and name != self.upstream,
@@ -85,7 +88,7 @@ def decide(
     """The next attempt, or None if the stream ends here. `jitter` is between 0 and 1."""
     if now.was_wrapping_up:
         return _after_wrap_up(failure, now, policy, jitter)
-    if now.was_crowded_out and not (now.fallbacks or now.answered):
+    if now.was_crowded_out and now.may_repeat and not (now.fallbacks or now.answered):
         return NextAttempt((now.upstream,), is_queueing=True)
     if failure.reason in ("think", "repetition") and not now.answered:
         if now.can_wrap_up:
@@ -146,6 +149,7 @@ def _try_again(
     moves_on = now.cooling or (failure.reason in _MOVE_ON and not now.has_other_replica)
     if (
         failure.transient
+        and now.may_repeat
         and now.tries < policy.attempts
         and delay < now.budget
         and able((now.upstream,))

@@ -180,7 +180,8 @@ class Plan:
         self.allowance = allowance
         if allowance is not None:
             self._keep_within(allowance, asked=(self.first, *(request.fallback or ())))
-        self._refusing: list[str] = []
+        # Why it cannot go to each of these upstreams.
+        self._refusing: dict[str, str] = {}
         # A 429 for a model or key that the request chose holds only those that choose the same.
         is_own = self._key is not None or self.has_own_model
         self.scope = (self.first, hash((self._model, self._key))) if is_own else None
@@ -202,8 +203,11 @@ class Plan:
         return Target(name, self.config.upstreams[name].urls)
 
     def may_go_to(self, name: str) -> bool:
-        """False once it is known that `name` cannot express the request."""
+        """False once it is known that `name` cannot express the request, or is not allowed."""
         return name not in self._refusing
+
+    def why_not(self, name: str) -> str:
+        return self._refusing[name]
 
     def demand(self, names: tuple[str, ...], excluded: frozenset[Replica] = frozenset()) -> Demand:
         targets = tuple(self.target(name) for name in names if name not in self._refusing)
@@ -239,24 +243,34 @@ class Plan:
         endpoint, known = self._endpoints[name][replica], self._prepared.get(name)
         if endpoint.secrets not in self._secrets:
             self._secrets.append(endpoint.secrets)
-        if known and known.prefill == prefill and (same := known.moved_to(endpoint)):
+        if self.allowance and self.allowance.has_changed:
+            if objection := self._objection(self.allowance, name, self.tariff_at(name)):
+                raise Refused("forbidden", objection)
+            # Its fields are checked as it is translated.
+            self._refusing.pop(name, None)
+        elif known and known.prefill == prefill and (same := known.moved_to(endpoint)):
             return same
         if self.encoded.count(b",") > _MANY_VALUES:
             translate = functools.partial(self._translate, request, endpoint, prefill)
             turn = self._endpoints.translating
             known = await trio.to_thread.run_sync(translate, limiter=turn, abandon_on_cancel=True)
+            # A reload may have come meanwhile.
+            if self.allowance and (why := self._objection(self.allowance, name, known.tariff)):
+                raise Refused("forbidden", why)
         else:
             known = self._translate(request, endpoint, prefill)
         self._prepared[name] = known
         return known
 
-    async def can_send(self, name: str, prefill: Prefill = NO_PREFILL) -> bool:
+    async def try_prepare(
+        self, name: str, prefill: Prefill, replica: int = 0
+    ) -> PreparedRequest | None:
+        """None, and `name` is ruled out, if it cannot express the request or is not allowed."""
         try:
-            await self.prepare(name, prefill)
-        except Refused:
-            self._refusing.append(name)
-            return False
-        return True
+            return await self.prepare(name, prefill, replica)
+        except Refused as error:
+            self._refusing[name] = error.message
+            return None
 
     def redact(self, text: str) -> str:
         return redact(text, {self._key or ""}.union(*self._secrets))
@@ -275,16 +289,21 @@ class Plan:
 
         Every retry, hand-over and hedge goes to one of `route` or to `handover`.
         """
+        first = self.tariff_at(self.first)
 
         def is_allowed(name: str) -> bool:
-            upstream, is_priced = self.config.upstreams[name], self.tariff_at(name) is not None
-            objection = allowance.objection(name, upstream, self.model_at(name), is_priced)
+            tariff = first if name == self.first else self.tariff_at(name)
+            objection = self._objection(allowance, name, tariff)
             if objection and name in asked:
                 raise Refused("forbidden", objection)
             return objection is None
 
         self.route = tuple(filter(is_allowed, self.route))
         self.handover = self.handover if self.handover and is_allowed(self.handover) else None
+        allowance.admit(first)
+
+    def _objection(self, allowance: Allowance, name: str, tariff: Tariff | None) -> str | None:
+        return allowance.objection(name, self.config.upstreams[name], self.model_at(name), tariff)
 
     def _translate(
         self, request: Request | None, endpoint: Endpoint, prefill: Prefill

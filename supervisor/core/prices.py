@@ -114,6 +114,10 @@ def cost_of(tariff: Tariff | None, input_tokens: int, output_tokens: int = 0) ->
     return tariff(input_tokens).cost(Usage(input_tokens, output_tokens)) if tariff else 0.0
 
 
+def is_free(tariff: Tariff | None) -> bool:
+    return tariff is not None and not any(tariff(0))
+
+
 def _flat(price: Price) -> Tariff:
     cached = price.input if price.cached is None else price.cached
     write = price.input if price.cache_write is None else price.cache_write

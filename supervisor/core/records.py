@@ -8,6 +8,7 @@ import attrs
 
 from supervisor.chunks import AttemptRecord, End, Timings
 from supervisor.config import Upstream
+from supervisor.core.prices import Tariff
 from supervisor.wire.failures import Failure
 
 
@@ -72,25 +73,39 @@ class Recorder(Protocol):
         """The stream is about to send `end`. This call is shielded, so it must be brief."""
 
 
+class Spender(Protocol):
+    """All that an allowance knows of its stream."""
+
+    def abort(self, failure: Failure) -> None: ...
+
+    def is_at_free_model(self) -> bool:
+        """Whether what it is asking, or waits to ask, has a price of zero."""
+
+
 class Allowance(Protocol):
     """What one stream's owner may use and spend. Amounts are in dollars."""
 
     @property
     def has_budget(self) -> bool: ...
 
+    @property
+    def has_changed(self) -> bool:
+        """Whether what was allowed when the stream arrived may no longer be."""
+
+    def admit(self, first: Tariff | None) -> None:
+        """Count a new request, whose `first` upstream has that tariff, or raise `Refused`."""
+
     def objection(
-        self, name: str, upstream: Upstream, model: str | None, is_priced: bool
+        self, name: str, upstream: Upstream, model: str | None, tariff: Tariff | None
     ) -> str | None:
         """Why the stream may not ask the upstream `name` for `model`, if it may not."""
 
     def may_use_any_model(self, name: str) -> bool: ...
 
-    def join(
-        self, expected: float, go: Callable[[], None], stop: Callable[[Failure], None]
-    ) -> bool:
+    def join(self, expected: float, go: Callable[[], None], stream: Spender) -> bool:
         """Whether the stream has its turn now. If not, call `review` when ready for `go`.
 
-        `stop` may be called at any time until `close`.
+        `stream` may be called at any time until `close`.
         """
 
     def review(self) -> None: ...

@@ -133,7 +133,7 @@ class Recovery:
         self._may_recover.clear()
         # Translating is dear, so an upstream is ruled out only once it has been chosen.
         while step := decide(failure, situation, plan.config.retry, random.random()):
-            if await plan.can_send(step.upstreams[0], self._prefill_for(step, log)):
+            if await plan.try_prepare(step.upstreams[0], self._prefill_for(step, log)):
                 break
             situation = situation.without(step.upstreams[0])
         return step
@@ -161,7 +161,8 @@ class Recovery:
         if failure is None:
             is_cut = self.finish[0] == "other"
             return self._plan.redact(f"{upstream}: the model {self._why_cut}") if is_cut else None
-        if failure.status == "cancelled" or failure.reason in ("sink", "storage", "budget"):
+        is_ours = failure.reason in ("sink", "storage", "budget", "forbidden")
+        if is_ours or failure.status == "cancelled":
             return failure.detail
         earlier = [
             f"{name}: {setbacks[-1].detail}"

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import attrs
 import httpx
@@ -15,7 +15,7 @@ from supervisor.core.clocks import NEVER, Thinking, timed_out
 from supervisor.core.log import StreamLog
 from supervisor.core.memory import RUNNING_OVERHEAD, Memory
 from supervisor.core.plan import Plan, PreparedRequest
-from supervisor.core.prices import cost_of
+from supervisor.core.prices import cost_of, is_free
 from supervisor.core.race import Race
 from supervisor.core.records import (
     MOVES,
@@ -85,7 +85,7 @@ class StreamTask:
         if (allowance := plan.allowance) is None or allowance.join(
             plan.expected_cost() if allowance.has_budget else 0.0,
             lambda: shared.scheduler.let_go(place),
-            self.abort,
+            self,
         ):
             shared.scheduler.join(place)
         else:
@@ -142,6 +142,8 @@ class StreamTask:
             await trio.lowlevel.checkpoint_if_cancelled()
             if request := await self._prepare(self._place):
                 break
+            if not any(map(self.plan.may_go_to, self._route)):
+                raise Failure("forbidden", self.plan.why_not(self._route[0]))
             scheduler.leave(self._place, unused=True)
             self._place = scheduler.join(self._new_place(self._route), in_front=True)
         if refusal := self._unaffordable(request):
@@ -219,13 +221,14 @@ class StreamTask:
         if attempt.span:
             tracing.end_attempt(attempt.span, self._recovery.timeline[-1], attempt.seat.url)
 
-    async def _prepare(self, place: Place) -> PreparedRequest | None:
-        """None if the upstream of `place` cannot express the request."""
+    def is_at_free_model(self) -> bool:
+        names = [attempt.upstream for attempt in self._race.running()] or [self._target()[0]]
+        return all(is_free(self.plan.tariff_at(name)) for name in names)
+
+    def _prepare(self, place: Place) -> Awaitable[PreparedRequest | None]:
+        """None if the request cannot go to the upstream of `place`."""
         assert place.seat is not None
-        name, prefill = place.seat.upstream, self._recovery.prefill
-        if name != self.plan.first and not await self.plan.can_send(name, prefill):
-            return None
-        return await self.plan.prepare(name, prefill, place.seat.number)
+        return self.plan.try_prepare(place.seat.upstream, self._recovery.prefill, place.seat.number)
 
     def _unaffordable(self, request: PreparedRequest) -> Failure | None:
         if (allowance := self.plan.allowance) is None or not allowance.has_budget:

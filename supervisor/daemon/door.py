@@ -54,7 +54,7 @@ _FAULTS = ("connect", "http", "upstream", "truncated", "malformed", "empty", "re
 _OUTCOMES = {
     "completed": (*WHOLE_FINISHES, "length", "content_filter", "other"),
     "timed_out": ("queue", "connect", *_SILENCES, "total"),
-    "failed": (*_FAULTS, "too_large", "sink", "storage", "budget", "internal"),
+    "failed": (*_FAULTS, "too_large", "sink", "storage", "budget", "forbidden", "internal"),
     "cancelled": ("client", "shutdown", "revoked"),
 }
 
@@ -210,8 +210,10 @@ class Door:
         host, port = self._listener.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-    def admit(self, http: HttpConfig, callers: dict[str, Caller]) -> None:
-        self._gateway.access = Access(callers=callers, origins=frozenset(http.cors_origins))
+    def admit(self, http: HttpConfig, callers: dict[str, Caller], marks: dict[str, str]) -> None:
+        self._gateway.access = Access(
+            callers=callers, marks=marks, origins=frozenset(http.cors_origins)
+        )
 
     async def serve(self, is_shared: bool) -> None:
         await self._server.serve(self._listener, is_shared=is_shared)

@@ -19,11 +19,13 @@ from supervisor.core.records import Ended
 from supervisor.core.supervisor import Supervisor
 from supervisor.core.tracing import Tracer, applications_tracer
 from supervisor.daemon.http_settings import check_http
+from supervisor.daemon.marks import update_marks
 from supervisor.daemon.systemd import Notifier
 from supervisor.daemon.trace_settings import TraceSettings
 from supervisor.errors import ConfigError, Refused
 from supervisor.journal.journal import Journal, open_journal
 from supervisor.opening import open_supervisor
+from supervisor.service.callers import owner_of
 from supervisor.service.streams import StreamService
 
 if TYPE_CHECKING:
@@ -104,9 +106,10 @@ class Daemon:
         await self._supervisor.reconfigure(config)
         self._journal.configure(config.journal)
         self.service.accounts.configure(config)
+        marks = update_marks(self._launch.state_dir / "http.marks", map(owner_of, config.keys))
         if self.http:
             # Without its table, the door listens until a restart, and lets nobody in.
-            self.http.admit(config.http or HttpConfig(), callers)
+            self.http.admit(config.http or HttpConfig(), callers, marks)
 
     async def reload(self) -> list[str]:
         """Read the config again, and name the changed settings that need a restart."""

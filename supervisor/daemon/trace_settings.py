@@ -14,6 +14,8 @@ from supervisor.net.exchange import check_header
 from supervisor.net.route import choose_proxy
 
 _OFF = "or set OTEL_SDK_DISABLED=true"
+_SAMPLERS = ("always_on", "always_off", "traceidratio")
+_RATIO = "OTEL_TRACES_SAMPLER_ARG"
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +44,7 @@ def read_trace_settings() -> TraceSettings | None:
     _choice("OTEL_TRACES_EXPORTER", exporter, "otlp", "none")
     _choice("OTEL_EXPORTER_OTLP_PROTOCOL", _otlp("PROTOCOL"), "http/protobuf")
     _choice("OTEL_EXPORTER_OTLP_COMPRESSION", _otlp("COMPRESSION"), "gzip", "none")
+    _check_sampler()
     url, proxy = _route()
     return TraceSettings(
         url=url,
@@ -55,6 +58,18 @@ def read_trace_settings() -> TraceSettings | None:
         batch_size=math.ceil(_batching("MAX_EXPORT_BATCH_SIZE", "512")),
         queue_size=math.ceil(_batching("MAX_QUEUE_SIZE", "32768")),
     )
+
+
+def _check_sampler() -> None:
+    """The SDK, which reads these, would trace everything for a value that it does not know."""
+    sampler = os.environ.get("OTEL_TRACES_SAMPLER", "").lower()
+    _choice("OTEL_TRACES_SAMPLER", sampler, *_SAMPLERS, *(f"parentbased_{s}" for s in _SAMPLERS))
+    try:
+        if not sampler.endswith("ratio") or 0 <= float(_variable(_RATIO) or 1) <= 1:
+            return
+    except ValueError:
+        pass
+    raise ConfigError(f"{_RATIO}: expected a number from 0 to 1, such as 0.1")
 
 
 def _route() -> tuple[str, httpx.URL | None]:

@@ -22,7 +22,7 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.sampling import Decision
+from opentelemetry.sdk.trace.sampling import Decision, Sampler
 
 from supervisor.config import public_url
 from supervisor.core.background import Flusher, open_background
@@ -104,6 +104,18 @@ def _add_attributes(to: Any, attributes: Mapping[str, object]) -> None:
             to.add(key=key).value.array_value.values.add(string_value=value[0])
 
 
+def read_sdk_settings() -> tuple[resource_pb2.Resource, Sampler]:
+    """What the SDK makes of the variables that it reads itself. Raises `ConfigError`."""
+    encoded = resource_pb2.Resource()
+    try:
+        resource = Resource.create().merge(Resource({"service.name": _NAME}))
+        resource = resource.merge(OTELResourceDetector().detect())
+        _add_attributes(encoded.attributes, resource.attributes)
+        return encoded, TracerProvider(shutdown_on_exit=False).sampler
+    except ValueError as error:
+        raise ConfigError(f"an OTEL_ variable cannot be used: {error}") from None
+
+
 class _Exporter:
     """Holds ended spans, up to a bound, until the collector has taken them."""
 
@@ -114,14 +126,7 @@ class _Exporter:
         self._lost = 0
         self._is_failing = False
         self._waiting_since = math.inf
-        self._resource = resource_pb2.Resource()
-        try:
-            resource = Resource.create().merge(Resource({"service.name": _NAME}))
-            resource = resource.merge(OTELResourceDetector().detect())
-            _add_attributes(self._resource.attributes, resource.attributes)
-            self._sampler = TracerProvider(shutdown_on_exit=False).sampler
-        except ValueError as error:
-            raise ConfigError(f"an OTEL_ variable cannot be used: {error}") from None
+        self._resource, self._sampler = read_sdk_settings()
 
     def start_span(self, name: str) -> _Span:
         context, parent_id, state = None, 0, ""

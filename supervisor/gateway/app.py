@@ -47,7 +47,8 @@ class Gateway:
         self._supervisor = service.supervisor
         self._secrets = secrets
         self._render_metrics = metrics
-        doors, streams, page = Doors(service), Streams(service, secrets), Page(service)
+        doors, page = Doors(service), Page(service)
+        streams = Streams(service, secrets, lambda: self.access)
         self.routes = [
             _Route("POST", "/v1/chat/completions", functools.partial(doors.answer, CHAT)),
             _Route("POST", "/v1/messages", functools.partial(doors.answer, MESSAGES)),
@@ -105,7 +106,7 @@ class Gateway:
                 allowed.append(route.method)
                 continue
             if route.needs == "token or secret" and self._secrets.opens(
-                arguments["id"], exchange.parameter("secret")
+                arguments["id"], exchange.parameter("secret"), self.access
             ):
                 exchange.caller = HOLDER_OF_SECRET
             elif route.needs != "nothing":

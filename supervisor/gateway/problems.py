@@ -32,6 +32,7 @@ _STATUS_OF_REFUSAL = {
 }
 _STATUS_OF_REASON = {
     "revoked": 401,
+    "forbidden": 403,
     "client": 409,
     "budget": 429,
     "internal": 500,

@@ -213,11 +213,14 @@ def _leftovers(db: Connection) -> list[tuple[Record, int, int, bytes | None]]:
 
 
 def _end(record: Record, seq: int, status: Status, reason: Reason, detail: str) -> End:
+    # One that had been sent and was queued again would have a `retry` in its log.
+    is_unsent = record.state == "queued" and record.detached and record.kept and seq == 1
     return End(
         seq=seq,
         status=status,
         reason=reason,
         detail=detail,
+        cost=0.0 if is_unsent else None,
         upstream=record.upstream,
         model=record.model,
     )

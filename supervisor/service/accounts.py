@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import attrs
 
 from supervisor.config import Config, KeyConfig, Upstream, matches
-from supervisor.core.prices import HOW_TO_PRICE
+from supervisor.core.prices import HOW_TO_PRICE, Tariff, is_free
+from supervisor.core.records import Spender
 from supervisor.errors import OverLimit, Refused
 from supervisor.service.callers import KEY_PREFIX, owner_of
 from supervisor.service.store import DAY, RATE_WINDOW, Ledger
@@ -58,8 +59,9 @@ class Accounts:
         old, self._accounts = self._accounts, {}
         for name, key in config.keys.items():
             owner = owner_of(name)
-            account = self._accounts[owner] = old.pop(owner, Account(owner, self._ledger))
-            account.key = key
+            account = self._accounts[owner] = old.pop(owner, Account(owner, key, self._ledger))
+            # Streams tell a change by the key's identity.
+            account.key = key if key != account.key else account.key
             account.review()
         for account in old.values():
             account.is_revoked = True
@@ -72,9 +74,7 @@ class Accounts:
         """
         if (account := self.find(owner)) is None:
             return None
-        if is_new:
-            account.admit()
-        return Tab(account, account.key)
+        return Tab(account, account.key, is_new)
 
     def find(self, owner: str | None) -> "Account | None":
         """None for an owner who is not a key. Raises `Refused` for a key that has been removed."""
@@ -100,12 +100,12 @@ class Accounts:
 class Account:
     """Owns one key's streams in this daemon: those that have their turn, and those that wait."""
 
-    key: KeyConfig
-
-    def __init__(self, owner: str, ledger: Ledger) -> None:
-        self.owner, self.ledger = owner, ledger
+    def __init__(self, owner: str, key: KeyConfig, ledger: Ledger) -> None:
+        self.owner, self.key, self.ledger = owner, key, ledger
         self.is_revoked = False
         self.waiting: dict[Tab, None] = {}
+        # Those of them that cost nothing, and so need not wait for money.
+        self.waiting_free: dict[Tab, None] = {}
         self.running: dict[Tab, None] = {}
         # What the last stream cost. It shows what no estimate can, such as hidden reasoning.
         self.last_cost = 0.0
@@ -134,11 +134,8 @@ class Account:
             found.append(Balance("day", budget.day, spent.get(today, 0.0), (today + 1) * DAY))
         return found
 
-    def admit(self) -> None:
-        """Count a new request, or raise `Refused`."""
-        now = time.time()
-        if spent := _passed(self.balances(), _SPENT):
-            raise OverLimit("insufficient_quota", spent.explain(self.owner), spent.renews - now)
+    def count_request(self, now: float) -> None:
+        """Raises `Refused` if it is over the rate."""
         if (most := self.key.requests_per_minute) is None:
             return
         if len(recent := self.ledger.recent_requests(self.owner, now)) >= most:
@@ -154,13 +151,19 @@ class Account:
         """
         balances = self.balances()
         if self.is_revoked:
-            self._stop(Failure("revoked", _REVOKED, "cancelled"), self.waiting, self.running)
+            for tab in [*self.waiting, *self.running]:
+                tab.stop(Failure("revoked", _REVOKED, "cancelled"))
         elif spent := _passed(balances, _SPENT):
-            is_far_over = _passed(balances, _CUT_OFF) is not None
-            failure = Failure("budget", spent.explain(self.owner))
-            self._stop(failure, self.waiting, self.running if is_far_over else {})
-        while self.waiting and self.has_turn_free(balances):
-            del self.waiting[tab := next(iter(self.waiting))]
+            waiting = self.waiting if len(self.waiting) > len(self.waiting_free) else ()
+            running = self.running if _passed(balances, _CUT_OFF) else ()
+            why = spent.explain(self.owner)
+            for tab in [*waiting, *running]:
+                tab.stop_paying(why)
+        while self.waiting:
+            line = self.waiting if self.has_turn_free(balances) else self.waiting_free
+            if not (line and self.has_turn_free([])):
+                break
+            (tab := next(iter(line))).leave_line()
             tab.take_turn()
             tab.go()
 
@@ -189,21 +192,19 @@ class Account:
             await self.ledger.commit()
             self._saved = max(self._saved, turnover)
 
-    def _stop(self, failure: Failure, *groups: "dict[Tab, None]") -> None:
-        tabs = [tab for group in groups for tab in group]
-        self.waiting.clear()
-        for tab in tabs:
-            tab.stop(failure)
-
 
 @attrs.define(eq=False)
 class Tab:
-    """One stream's `Allowance`. Where it may go is settled by the `key` that it came with."""
+    """One stream's `Allowance`. Each attempt is held to the key as it is then."""
 
     _account: Account
-    _key: KeyConfig
+    _first_key: KeyConfig
+    _is_new: bool
     go: Callable[[], None] = attrs.field(init=False)
-    stop: Callable[[Failure], None] = attrs.field(init=False)
+    _stream: Spender = attrs.field(init=False)
+    # Whether it can cost nothing; and if that is since the budget is spent, the words for that.
+    _is_free: bool = False
+    _no_money: str | None = None
     _expected: float = 0.0
     _charged: float = 0.0
     # What it holds of the budget beyond what it has been charged, and the day of its last charge.
@@ -214,46 +215,85 @@ class Tab:
     def has_budget(self) -> bool:
         return self._account.key.budget is not None
 
+    @property
+    def has_changed(self) -> bool:
+        return self._first_key is not self._account.key or self._no_money is not None
+
+    def admit(self, first: Tariff | None) -> None:
+        if not self._is_new:
+            return
+        account, now = self._account, time.time()
+        if (spent := _passed(account.balances(), _SPENT)) and not is_free(first):
+            raise OverLimit("insufficient_quota", spent.explain(account.owner), spent.renews - now)
+        account.count_request(now)
+
     def objection(
-        self, name: str, upstream: Upstream, model: str | None, is_priced: bool
+        self, name: str, upstream: Upstream, model: str | None, tariff: Tariff | None
     ) -> str | None:
         owner, wanted = self._account.owner, f"{name}/{model}" if model else name
-        if not _allows(self._key, name, upstream, model):
-            allowed = ", ".join(self._key.upstreams or ["no upstream"])
+        if not _allows(key := self._account.key, name, upstream, model):
+            allowed = ", ".join(key.upstreams or ["no upstream"])
             return f"{owner} may not use {wanted}; it may use {allowed}"
-        if self.has_budget and not is_priced:
+        if key.budget is not None and tariff is None:
             return f"{owner} has a budget, and the price of {wanted} is unknown; {HOW_TO_PRICE}"
-        return None
+        return self._no_money if self._no_money and not is_free(tariff) else None
 
     def may_use_any_model(self, name: str) -> bool:
-        allowed = self._key.upstreams
+        allowed = self._account.key.upstreams
         return not self.has_budget and (allowed is None or f"{name}/*" in allowed)
 
-    def join(
-        self, expected: float, go: Callable[[], None], stop: Callable[[Failure], None]
-    ) -> bool:
+    def join(self, expected: float, go: Callable[[], None], stream: Spender) -> bool:
         account = self._account
-        self._expected, self.go, self.stop = expected, go, stop
+        self._expected, self.go, self._stream = expected, go, stream
+        self._is_free = not expected and account.key.budget is not None
         if not account.waiting and account.has_turn_free(account.balances()):
             self.take_turn()
             return True
         account.waiting[self] = None
+        if self._is_free:
+            account.waiting_free[self] = None
         return False
+
+    def leave_line(self) -> None:
+        self._account.waiting.pop(self, None)
+        self._account.waiting_free.pop(self, None)
+
+    def stop(self, failure: Failure) -> None:
+        self.leave_line()
+        self._stream.abort(failure)
+
+    def stop_paying(self, why: str) -> None:
+        """End the stream, unless it can go on for nothing."""
+        if self._is_free:
+            return
+        if not self._stream.is_at_free_model():
+            self.stop(Failure("budget", why))
+            return
+        self._is_free, self._no_money = True, why
+        if self in self._account.waiting:
+            self._account.waiting_free[self] = None
 
     def take_turn(self) -> None:
         account = self._account
         account.running[self] = None
-        self._expected = self._reserved = max(self._expected, account.last_cost)
+        expected = 0.0 if self._is_free else max(self._expected, account.last_cost)
+        self._expected = self._reserved = expected
         account.ledger.hold(account.owner, 1, self._reserved)
 
     def review(self) -> None:
         self._account.review()
 
     def refusal(self, dollars: float) -> Failure | None:
-        if short := _passed(self._account.balances(), _CUT_OFF, dollars):
-            detail = short.explain(self._account.owner, "has too little left for this prompt")
-            return Failure("budget", detail)
-        return None
+        owner, balances = self._account.owner, self._account.balances()
+        if self._is_free or not (short := _passed(balances, _CUT_OFF, dollars)):
+            return None
+        if whole := _passed([b._replace(spent=0) for b in balances], _CUT_OFF, dollars):
+            return Failure(
+                "budget",
+                f"{owner}: this prompt would cost about ${dollars:.3g}, more than the whole budget"
+                f" of ${whole.limit:g} a {whole.period}; shorten it, or choose a cheaper model",
+            )
+        return Failure("budget", short.explain(owner, "has too little left for this prompt"))
 
     def charge(self, dollars: float, *, is_last: bool) -> float:
         account, ledger = self._account, self._account.ledger
@@ -264,7 +304,7 @@ class Tab:
         account.spend(self._day, dollars)
         ledger.hold(account.owner, 0, self._reserved - held)
         # With an attempt's last charge its outcome is settled, and `close` or the next one follows.
-        if is_last or not (balances := account.balances()):
+        if is_last or self._is_free or not (balances := account.balances()):
             return math.inf
         if (left := min(_CUT_OFF * b.limit - b.spent for b in balances)) <= 0:
             account.review()
@@ -272,12 +312,13 @@ class Tab:
 
     def close(self) -> None:
         account = self._account
-        account.waiting.pop(self, None)
+        if account.waiting:
+            self.leave_line()
         if self in account.running:
             del account.running[self]
             account.last_cost = self._charged or account.last_cost
             account.ledger.hold(account.owner, -1, -self._reserved)
-            if account.waiting or account.running:
+            if account.waiting or (account.running and not self._is_free):
                 account.review()
 
     @property

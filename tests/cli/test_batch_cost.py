@@ -52,3 +52,19 @@ async def test_an_unknown_price_is_not_zero(serve, batch, home):
     ran = await streamsup("batch", home / "in.jsonl", "-o", home / "o", "--max-cost", 5, "--json")
     assert (ran.status, "unknown price" in ran.err, len(mock.requests)) == (1, True, 1)
     assert ran.json[0]["cost"] is None
+
+
+async def test_an_answer_stays_until_it_is_replaced_and_its_cost_for_good(serve, batch, home):
+    mock, out = await serve(ANSWER, via="standalone", extra=PRICE), home / "out.jsonl"
+    await batch("--limit", 4)
+    assert (await batch("--limit", 4, "--json")).json[0]["cost"] == 0
+    old = out.read_bytes()
+    (home / "in.csv").write_text("prompt\n" + "edited\n" * 4)
+    assert ((await batch("--max-cost", 1)).status, out.read_bytes()) == (1, old)
+    for _ in range(2):
+        assert "with $3.00 spent" in (await batch("--max-cost", 3)).err
+        assert (len(mock.requests), len(read_lines(out))) == (6, 4)
+        # As a kill would leave it, with the old lines still ahead of the new.
+        out.write_bytes(old + out.read_bytes())
+    assert (await batch("--max-cost", 4)).status == 0
+    assert [line["input"]["prompt"] for line in read_lines(out)] == ["edited"] * 4

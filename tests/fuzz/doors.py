@@ -8,7 +8,7 @@ import trio
 from supervisor import Config, Refused, Result
 from supervisor.chunks import End
 from supervisor.core.endpoint import Endpoints
-from supervisor.core.plan import Plan
+from supervisor.core.plan import NO_PREFILL, Plan
 from supervisor.gateway.doors import CHAT, MESSAGES, RESPONSES
 from supervisor.wire.dialect import Decoder
 from supervisor.wire.dialects import dialect_named
@@ -134,7 +134,7 @@ def request(door, data):
         plan = Plan(asked, _ENDPOINTS, owner="a", detached=False, recover="fail", created=0)
         asked.opening()
         for name in names:
-            if await plan.can_send(name):
+            if await plan.try_prepare(name, NO_PREFILL):
                 assert isinstance(json.loads((await plan.prepare(name)).body), dict)
                 takers.append(name)
         assert plan.shown_request().upstream == first

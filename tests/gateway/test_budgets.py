@@ -130,7 +130,7 @@ async def test_a_budget_needs_a_price_that_cannot_be_dodged(door):
     for params in ({"stream_options": None}, {"stream_options": {"include_usage": False}}):
         assert code(await start(door, "ann", params=params)) == (403, "forbidden")
     reply = await door.chat(auth("ann"), messages=prompt(200))
-    assert (code(reply), "too little left" in reply.text) == ((429, "insufficient_quota"), True)
+    assert (code(reply), "the whole budget" in reply.text) == ((429, "insufficient_quota"), True)
     assert door.mock.requests == []
     quiet = {"stream": True, "stream_options": {"include_usage": False}}
     assert (await door.chat(auth("ann"), **quiet)).status_code == 502
@@ -145,6 +145,18 @@ async def test_a_new_budget_counts_what_was_spent_before_it(door):
     for dollars, status in ((1, 429), (2, 200)):
         await reload(door, extra=PRICE, http=key("ann", f"budget = {{ day = {dollars} }}"))
         assert (await door.chat(auth("ann"))).status_code == status
+
+
+async def test_a_spent_budget_leaves_free_models_open(door):
+    turns = [usage(10, 190), "Hi."], ["Hi."], [http_error(503)]
+    await door.open(*turns)
+    free = f'[upstreams.free]\nurl = "{door.upstream_url}/v1"\nmodel = "f"\nfallback = ["mock"]\n'
+    extra = f"{PRICE}\n{free}price = {{ input = 0, output = 0 }}"
+    await reload(door, extra=extra, http=key("ann", "budget = { day = 1 }"))
+    replies = [await door.chat(auth("ann"), model=m) for m in ("mock", "mock", "free", "free")]
+    assert [reply.status_code for reply in replies] == [200, 429, 200, 502]
+    # The fallback that costs money is passed over.
+    assert {request.json["model"] for request in door.mock.requests[1:]} == {"f"}
 
 
 @contextlib.asynccontextmanager

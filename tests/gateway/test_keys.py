@@ -13,7 +13,7 @@ from supervisor.gateway.app import Gateway
 from supervisor.service.callers import hash_of
 from supervisor.testing import http_error, repeat, respond, stall, think, wait
 from tests.cli.running import streamsup
-from tests.gateway.door import CHAT, HELLO, TOKEN
+from tests.gateway.door import CHAT, HELLO, TOKEN, head, read_until
 from tests.harness.daemon import eventually
 
 
@@ -133,6 +133,78 @@ async def test_removing_a_key_ends_its_streams_and_closes_its_urls(door):
     assert len(door.mock.requests) == 3
     assert [s["id"] for s in (await door.daemon.ask(op="status"))["streams"]] == [bobs["id"]]
     await door.request("DELETE", f"/v1/streams/{bobs['id']}")
+
+
+async def test_urls_outlast_a_new_token_and_a_restart_but_never_a_removal(door):
+    await door.open(["Hi."], http=key("ann") + key("bob"))
+    urls = [(await start(door, name)).json()["events_url"] for name in ("ann", "bob")]
+    renewed = key("bob").replace(hash_of("token-of-bob"), hash_of("new"))
+    await reload(door, http=renewed)
+    await reload(door, http=renewed + key("ann"))
+    await door.daemon.stop()
+    await door.daemon.start()
+    urls.append(urls[0][:-16])
+    replies = [await door.request("GET", url, headers={}) for url in urls]
+    assert [reply.status_code for reply in replies] == [401, 200, 401]
+
+
+async def test_a_reload_stops_readers_who_have_lost_the_right(door):
+    admins = "".join(key(name, "admin = true") for name in ("gone", "demoted"))
+    await door.open([repeat("word", every=0.02)], http=key("ann") + admins)
+    path = f"/v1/streams/{(await start(door, 'ann')).json()['id']}"
+    asks = [head("GET", f"{path}/events", **auth(name)) for name in ("gone", "demoted", "ann")]
+    async with (
+        door.connect(asks[0]) as gone,
+        door.connect(asks[1]) as demoted,
+        door.connect(asks[2]) as ann,
+    ):
+        for reader in (gone, demoted, ann):
+            await read_until(reader, b"word")
+        await reload(door, http=key("ann") + key("demoted"))
+        for reader in (gone, demoted):
+            await read_until(reader, b": invalid_token\n\n\r\n0\r\n\r\n")
+        await door.request("DELETE", path)
+        await read_until(ann, b'"cancelled"')
+
+
+async def test_a_tighter_key_holds_for_streams_that_were_accepted(door):
+    await door.open([stall()])
+    extra = upstreams(door).replace("hedge_after = 0.01", "")
+    await reload(
+        door, extra=extra, http=key("ann", "concurrency = 1") + key("bob", "concurrency = 1")
+    )
+    # The first of each key's runs until it is cancelled, and the others wait.
+    asked = [("ann", {}), ("bob", {}), ("ann", {"upstream": "dear"}), ("bob", {})]
+    asked += [("ann", {"upstream": "cheap", "params": {"models": ["big"]}})]
+    ids = [(await start(door, name, **fields)).json()["id"] for name, fields in asked]
+    await eventually(lambda: len(door.mock.requests) == 2)
+    keys = key("ann", 'concurrency = 1\nupstreams = ["cheap"]')
+    await reload(door, extra=extra, http=keys + key("bob", "concurrency = 1\nbudget = { day = 1 }"))
+    for id in ids[:2]:
+        await door.request("DELETE", f"/v1/streams/{id}")
+    for id in ids[2:]:
+        assert (await door.daemon.read(op="attach", id=id))[-1]["reason"] == "forbidden"
+    assert len(door.mock.requests) == 2
+
+
+async def test_a_retry_passes_over_what_a_reload_has_forbidden(door):
+    await door.open([respond(), stall()], ["Hi."])
+    await reload(door, extra=upstreams(door), http=key("ann"))
+    fields = {"fallback": ["dear", "open"], "timeouts": {"first_token": 1}}
+    id = (await start(door, "ann", **fields)).json()["id"]
+    await eventually(lambda: door.mock.requests)
+    await reload(door, extra=upstreams(door), http=key("ann", 'upstreams = ["open"]'))
+    end = (await door.daemon.read(op="attach", id=id))[-1]
+    assert [attempt["upstream"] for attempt in end["timeline"]] == ["mock", "open"]
+
+
+async def test_a_stream_that_a_restart_leaves_unsent_costs_nothing(door):
+    await door.open([stall()], http=key("ann", "concurrency = 1"), daemon="drain = 0")
+    ids = [(await start(door, "ann")).json()["id"] for _ in range(2)]
+    await door.daemon.stop()
+    door.configure()
+    await door.daemon.start()
+    assert (await door.daemon.read(op="attach", id=ids[1]))[-1]["cost"] == 0
 
 
 def upstreams(door):
@@ -274,6 +346,10 @@ async def test_the_command_makes_a_key_and_stores_no_token(door):
     assert (await door.chat({"authorization": f"Bearer {token}"})).status_code == 200
     assert (await door.chat()).status_code == 401
     assert (await streamsup("key", "a b")).status == 2
+    again = "key", "ann@example.com", "--config", config
+    refused = await streamsup(*again)
+    assert (refused.status, refused.out, "already" in refused.err) == (2, "", True)
+    assert "sha256" in (await streamsup(*again, "--replace")).out
 
 
 @pytest.mark.parametrize(

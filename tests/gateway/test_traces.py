@@ -11,6 +11,7 @@ import trio
 from supervisor import ConfigError
 from supervisor.daemon.trace_settings import read_trace_settings
 from supervisor.testing import MockUpstream, http_error, say, stall, usage
+from tests.cli.running import streamsup
 from tests.gateway.door import AUTH, CHAT, HELLO
 from tests.harness.collector import open_collector, plain
 from tests.harness.daemon import eventually
@@ -153,14 +154,26 @@ async def test_switched_off_it_imports_and_sends_nothing(door, collector, switch
         ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer hunter2", "expected NAME=VALUE"),
         ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/nowhere", "cannot load it"),
         ("OTEL_BSP_SCHEDULE_DELAY", "soon", "expected a number"),
+        ("OTEL_TRACES_SAMPLER", "ratio", "expected always_on"),
+        ("OTEL_TRACES_SAMPLER_ARG", "10%", "expected a number from 0 to 1"),
+        ("OTEL_TRACES_SAMPLER_ARG", "10", "expected a number from 0 to 1"),
     ],
 )
 def test_a_variable_that_cannot_be_honoured_is_named(monkeypatch, name, value, complaint):
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "traceidratio")
     monkeypatch.setenv(name, value)
     with pytest.raises(ConfigError, match=f"{name}: {complaint}") as caught:
         read_trace_settings()
     assert "hunter2" not in str(caught.value)
+
+
+async def test_check_reads_the_variables_too(door, monkeypatch):
+    await door.start_mock("a")
+    door.configure()
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "zipkin")
+    ran = await streamsup("check", "--config", door.daemon.config)
+    assert (ran.status, "OTEL_TRACES_EXPORTER" in ran.err) == (2, True)
 
 
 def test_a_missing_extra_is_named(monkeypatch):

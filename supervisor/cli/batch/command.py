@@ -51,6 +51,17 @@ class BatchJob:
 
     async def run(self, where: Path | Config, progress: BatchProgress) -> None:
         """Through the daemon at a socket, or standalone with a config."""
+        replaceable = len(self.plan.to_replace)
+        try:
+            await self._send_all(where, progress)
+        finally:
+            if len(self.plan.to_replace) < replaceable:
+                self.results.prepare(lambda _: True)
+        self.results.sync()
+        if progress.figures()["left"]:
+            raise progress.spending.why_stopped()
+
+    async def _send_all(self, where: Path | Config, progress: BatchProgress) -> None:
         opening = connect(where) if isinstance(where, Path) else open_supervisor(where)
         async with opening as runner, open_background() as background:
             upstreams = await UpstreamSnapshot.of(runner, self.common)
@@ -70,9 +81,6 @@ class BatchJob:
                 async with trio.open_nursery() as workers:
                     for _ in range(min(self.jobs, len(self.plan.todo))):
                         workers.start_soon(self._work, rows, sender, upstreams, progress)
-        self.results.sync()
-        if progress.figures()["left"]:
-            raise progress.spending.why_stopped()
 
     def pending(self, rows: Iterator[Row]) -> Iterator[Row]:
         """Each row that is to do, once."""
@@ -108,8 +116,9 @@ class BatchJob:
                 pinned = not (self.common["fallback"] or own_route(row.fields))
                 config = upstreams.confirm(result.end, self.common | row.fields, pinned=pinned)
                 provenance = msgspec.structs.replace(provenance, config=config)
+            replaced = self.plan.to_replace.pop(str(row.id), 0.0)
             # Before the next row is taken, so that a kill repeats at most one row per worker.
-            self.results.append(row, provenance, result)
+            self.results.append(row, provenance, result, replaced)
             progress.count(row.id, result)
 
     async def _keep_synced(self) -> None:
@@ -163,7 +172,7 @@ _PREVIEWS = 3
     "--max-cost",
     type=click.FloatRange(min=0),
     metavar="DOLLARS",
-    help="Stop once the answers have cost this.",
+    help="Stop once the output has cost this.",
 )
 @click.option("--redo", is_flag=True, help="Run again the rows that were cut short or refused.")
 @click.option("--dry-run", is_flag=True, help="Check, count and estimate, but send nothing.")
@@ -301,7 +310,7 @@ def _options_with_caps(fields: Fields) -> str:
 
 
 def _perform(job: BatchJob, where: Path | Config, max_cost: float | None, as_json: bool) -> int:
-    plan, spending = job.plan, Spending(job.plan.cost, max_cost)
+    plan, spending = job.plan, Spending(job.plan.cost, job.plan.spent, max_cost)
     progress = BatchProgress(plan.total, len(plan.todo), plan.cut_short, plan.usage, spending)
     finished = False
     try:

@@ -91,20 +91,30 @@ class Estimate:
 class Spending:
     """Dollars of this run, with its probes and repeated rows, against a `limit` for all runs."""
 
+    # Of earlier runs: for the answers that are in the output, and for all its lines, ever.
     earlier: float | None
+    _spent_before: float
     limit: float | None = None
     known: float | None = None
     lacks_some: bool = False
     is_estimate: bool = False
+    _has_sent: bool = False
     _dearest: float | None = None
     _in_flight: int = 0
     _landed: trio.Event = attrs.Factory(trio.Event)
 
     @property
     def total(self) -> float:
-        return (self.earlier or 0.0) + (self.known or 0.0)
+        return self._spent_before + (self.known or 0.0)
+
+    @property
+    def of_this_run(self) -> float | None:
+        if self.lacks_some:
+            return None
+        return self.known if self._has_sent else 0.0
 
     def count(self, end: End) -> None:
+        self._has_sent |= end.attempts > 0 or end.reason == "interrupted"
         if end.cost is None:
             # One that was refused outright has cost nothing, whatever the price.
             self.lacks_some |= end.usage is not None or end.timings.first_token is not None

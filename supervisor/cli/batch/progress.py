@@ -91,7 +91,7 @@ class BatchProgress:
             "left": self.total - self.skipped - self.completed - self.failed,
             "input_tokens": self.usage.input_tokens if self.usage else None,
             "output_tokens": self.usage.output_tokens if self.usage else None,
-            "cost": None if self.spending.lacks_some else self.spending.known,
+            "cost": self.spending.of_this_run,
         }
 
     def summary(self) -> str:

@@ -1,4 +1,4 @@
-"""OUT: one line for each row, locked, appended to, and only ever replaced whole."""
+"""OUT: locked, appended to, and only ever replaced whole. A row's last line is what counts."""
 
 import contextlib
 import fcntl
@@ -43,6 +43,12 @@ class ResultLine(msgspec.Struct):
     text: str = ""
     refusal: str = ""
     tool_calls: list[ToolCall] = []
+    # Dollars for the row's earlier lines.
+    replaced_cost: float = 0.0
+
+    @property
+    def spent(self) -> float:
+        return (self.end.cost or 0.0) + self.replaced_cost
 
 
 _decode = msgspec.json.Decoder(ResultLine).decode
@@ -72,8 +78,8 @@ class ResultsFile:
             os.close(self._fd)
 
     def lines(self) -> Iterator[ResultLine]:
-        """Raises `BadRequest` on meeting anything that a batch did not write."""
-        return (line for _, _, line in self._read() if line is not None)
+        """Each row's last. Raises `BadRequest` on meeting anything that a batch did not write."""
+        return (line for _, line in self._with_verdicts(lambda _: True) if line is not None)
 
     def places(self) -> dict[str, range]:
         """Where each row's line is in the file, by id."""
@@ -84,14 +90,14 @@ class ResultsFile:
         return _decode(os.pread(self._fd, len(place), place.start).removeprefix(_BOM))
 
     def prepare(self, keep: Callable[[ResultLine], bool]) -> None:
-        """Be ready to append, with only whole lines that pass `keep` left in the file."""
+        """Be ready to append, with only each row's last whole line left, if it passes `keep`."""
         if self._fd is None:
             self._open(os.O_CREAT | os.O_EXCL)
-        elif not all(line and keep(line) and raw.endswith(b"\n") for _, raw, line in self._read()):
+        elif not all(line and raw.endswith(b"\n") for raw, line in self._with_verdicts(keep)):
             with self._writing():
                 self._rewrite(keep)
 
-    def append(self, row: Row, provenance: Provenance, result: Result) -> None:
+    def append(self, row: Row, provenance: Provenance, result: Result, replaced: float) -> None:
         """Unbuffered, so that a kill loses no answer that has been paid for."""
         assert self._fd is not None
         line = {
@@ -104,6 +110,7 @@ class ResultsFile:
             **({"citations": result.citations} if result.citations else {}),
             "tool_calls": result.tool_calls,
             "end": result.end,
+            **({"replaced_cost": replaced} if replaced else {}),
         }
         data, size = memoryview(encode_lines([line])), os.fstat(self._fd).st_size
         with self._writing():
@@ -159,6 +166,14 @@ class ResultsFile:
                     # Anything more is the rest of it, which a running batch has just written.
                     return
 
+    def _with_verdicts(
+        self, keep: Callable[[ResultLine], bool]
+    ) -> Iterator[tuple[bytes, ResultLine | None]]:
+        """Each line, and what it says: None if it is torn, replaced, or does not pass `keep`."""
+        last = {place.start for place in self.places().values()}
+        for at, raw, line in self._read():
+            yield raw, line if line and at in last and keep(line) else None
+
     def _rewrite(self, keep: Callable[[ResultLine], bool]) -> None:
         """A crash at any point leaves the old file or the new one, whole."""
         assert self._fd is not None
@@ -171,8 +186,8 @@ class ResultsFile:
                 os.fchown(fd, old.st_uid, old.st_gid)
             os.fchmod(fd, stat.S_IMODE(old.st_mode))
             with open(fd, "wb", closefd=False) as file:
-                for _, raw, line in self._read():
-                    if line is not None and keep(line):
+                for raw, line in self._with_verdicts(keep):
+                    if line is not None:
                         file.write(raw.removeprefix(_BOM).rstrip() + b"\n")
             os.fsync(fd)
             os.replace(temporary, self._path)

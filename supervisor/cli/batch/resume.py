@@ -110,6 +110,10 @@ class ResumePlan:
     usage: Usage | None = None
     measured: int = 0
     cost: float | None = None
+    # Dollars for all lines, with the failed and the replaced ones.
+    spent: float = 0.0
+    # By id, the dollars for each line that stays until a new one has been written.
+    to_replace: dict[str, float] = attrs.Factory(dict)
     # Of earlier rows: of all, and of those that had no route of their own.
     _origins: set[_Origin] = attrs.Factory(set)
     _chosen: set[_Origin] = attrs.Factory(set)
@@ -133,9 +137,15 @@ class ResumePlan:
         todo = set(itertools.islice(inputs, limit))
         plan = cls(results, inputs, todo, len(todo))
         other_source, shares_rows = None, False
-        # Failed lines bind nobody: mending the model's name is how one gets past them.
-        for line in filter(_completed, results.lines()):
-            key, plan.usage = str(line.id), Usage.sum([plan.usage, line.end.usage])
+        for line in results.lines():
+            key = str(line.id)
+            plan.spent += line.spent
+            if key in todo and _is_of_value(line):
+                plan.to_replace[key] = line.spent
+            # Failed lines bind nobody: mending the model's name is how one gets past them.
+            if not _completed(line):
+                continue
+            plan.usage = Usage.sum([plan.usage, line.end.usage])
             plan.measured += line.end.usage is not None
             if line.end.cost is not None:
                 plan.cost = (plan.cost or 0.0) + line.end.cost
@@ -153,6 +163,7 @@ class ResumePlan:
                 plan.changed += key in todo
             elif not (redo and cut):
                 todo.discard(key)
+                plan.to_replace.pop(key, None)
                 plan.cut_short += cut
         # A moved file agrees with its results. Another file would overwrite them.
         if other_source is not None and (plan.changed or not shares_rows):
@@ -177,9 +188,9 @@ class ResumePlan:
         return self._inputs.get(str(row.id)) == row.digest
 
     def keeps(self, line: ResultLine) -> bool:
-        """Lines go only to make way for new ones, or if they are failures of rows now gone."""
+        """Before a run, only failures that cost nothing go: of rows to do, or now gone."""
         key = str(line.id)
-        return key not in self.todo and (key in self._inputs or _completed(line))
+        return _is_of_value(line) or (key in self._inputs and key not in self.todo)
 
     def check_config(self, now: UpstreamSnapshot, *, pinned: bool) -> None:
         """Raise `BadRequest` if the config no longer means what made earlier rows.
@@ -197,6 +208,10 @@ class ResumePlan:
     def _mismatch(self, how: str) -> BadRequest:
         name = self._results.name
         return BadRequest(f"{name} holds answers made {how}; go back to that, or choose another -o")
+
+
+def _is_of_value(line: ResultLine) -> bool:
+    return _completed(line) or line.spent > 0
 
 
 def _completed(line: ResultLine) -> bool:

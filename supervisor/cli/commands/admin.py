@@ -1,13 +1,17 @@
 """Setting things up: `serve`, `reload`, `key` and `completion`."""
 
+import contextlib
+import os
 import secrets
 from pathlib import Path
 
 import click
 
+from supervisor import locations
 from supervisor.cli import options
 from supervisor.cli.destination import Destination
 from supervisor.cli.terminal import STDERR, note, print_json, print_text, write
+from supervisor.errors import BadRequest, ConfigError
 
 
 @click.command(epilog=options.examples("streamsup serve --config config.toml"))
@@ -45,8 +49,10 @@ def reload(as_json: bool, destination: Destination) -> None:
 
 @click.command(epilog=options.examples("streamsup key alice >> config.toml && streamsup reload"))
 @click.argument("name")
+@click.option("--replace", is_flag=True, help="Make a new token for a key that exists.")
+@options.config
 @options.as_json
-def key(name: str, as_json: bool) -> None:
+def key(name: str, replace: bool, config: Path | None, as_json: bool) -> None:
     """Make a key for the HTTP door.
 
     The table for the config goes to stdout. The token goes to stderr, and is kept nowhere.
@@ -56,6 +62,12 @@ def key(name: str, as_json: bool) -> None:
 
     if not KEY_NAME.fullmatch(name):
         raise click.BadParameter(f"expected {KEY_NAME_RULE}", param_hint="NAME")
+    is_appending_twice = _has_key(Path("/dev/stdout"), name)
+    if is_appending_twice or (not replace and _has_key(config or locations.find_config(), name)):
+        raise BadRequest(
+            f"the config already has a key {name}; for a new token, run `streamsup key {name}"
+            " --replace` without >>, and put its sha256 in place of the old one"
+        )
     token = f"ssup-{secrets.token_urlsafe(32)}"
     heading = f'"{name}"' if {".", "@"} & set(name) else name
     table = f'\n[keys.{heading}]\nsha256 = "{hash_of(token)}"\n'
@@ -64,6 +76,14 @@ def key(name: str, as_json: bool) -> None:
     else:
         write(STDERR, f"The token for {name}, which is not shown again:\n{token}\n")
         print_text(table)
+
+
+def _has_key(path: Path | None, name: str) -> bool:
+    """A key can be made where there is no config, or none that this user may read."""
+    with contextlib.suppress(ConfigError):
+        keys = locations.read_toml(path).get("keys") if path and os.path.isfile(path) else None
+        return isinstance(keys, dict) and name in keys
+    return False
 
 
 @click.command(

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from supervisor.cli.terminal import note, one_line, print_json, print_text
 from supervisor.config import Config, load_config, public_url
 from supervisor.core.endpoint import Endpoint, Endpoints
 from supervisor.daemon.http_settings import check_http
+from supervisor.daemon.trace_settings import read_trace_settings
 from supervisor.errors import ConfigError, Refused
 from supervisor.journal.database import check_journal
 from supervisor.opening import open_supervisor
@@ -51,7 +52,8 @@ def check(config: Path | None, socket: Path | None, probe: bool, as_json: bool) 
     except ConfigError as error:
         problems = [str(error)]
     else:
-        problems = [f"{path}: {problem}" for problem in _problems(loaded, socket)]
+        problems = [f"{path}: {problem}" for problem in _problems(_tests(loaded, socket))]
+        problems += _problems([_check_traces])
         if not problems and not as_json:
             upstreams, sinks = len(loaded.upstreams), len(loaded.sinks)
             contents = f"{wording.count(upstreams, 'upstream')}, {wording.count(sinks, 'sink')}"
@@ -71,8 +73,8 @@ def check(config: Path | None, socket: Path | None, probe: bool, as_json: bool) 
     return exits.USAGE if problems else exits.FAILED if failed else exits.OK
 
 
-def _problems(config: Config, socket: Path | None) -> Iterator[str]:
-    for test in _tests(config, socket):
+def _problems(tests: Iterable[Callable[[], object]]) -> Iterator[str]:
+    for test in tests:
         try:
             test()
         except Refused as error:
@@ -92,6 +94,14 @@ def _tests(config: Config, socket: Path | None) -> Iterator[Callable[[], object]
         else:
             yield partial(_check_writable, f"sinks.{name}", state_dir / sink.path, directory=False)
     yield partial(check_http, config)
+
+
+def _check_traces() -> None:
+    if read_trace_settings():
+        # Here, as it needs the optional extra.
+        from supervisor.daemon.traces import read_sdk_settings
+
+        read_sdk_settings()
 
 
 def _check_socket(path: Path) -> None:

@@ -234,7 +234,7 @@ def _print_usage(by: str, groups: list[Reply]) -> None:
     console.print(table(rows, numbers=_figures(groups[0]), elastic={by.upper()}))
     notes = {"unknown": "reported no usage; + marks a total that lacks some"}
     if is_priced:
-        notes["cost_unknown"] = "had no known price; + marks a cost that lacks some"
+        notes["cost_unknown"] = "had no price, or met a crash; + marks a cost that lacks some"
         notes["cost_estimated"] = "ended before the usage came; ~ marks a cost with estimates"
     counts = {words: sum(group[name] for group in groups) for name, words in notes.items()}
     if lines := [f"{wording.count(n, 'stream')} {words}." for words, n in counts.items() if n]:
