@@ -230,6 +230,9 @@ def is_much_text(items: list[Any]) -> TypeGuard[list[str]]:
 
 def unpack(items: list[Packed], seq: int) -> list[Chunk]:
     """The chunks that `items` stand for, given the `seq` of the chunk before them."""
+    if len(items) == 1 and type(text := items[0]) is str:
+        # As it nearly always is at real token rates.
+        return [Text(seq + 1, text)]
     if is_much_text(items):
         return list(map(Text, itertools.count(seq + 1), items))
     return [
