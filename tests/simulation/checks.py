@@ -142,7 +142,8 @@ def streams_keep_to_their_route_and_attempts(play):
             spent = Counter(
                 v.upstream
                 for v, *twin in tries
-                if v.trouble not in (None, "429", "stall") and not twin
+                if v.trouble not in (None, "429", "stall")
+                and not (twin or v.end < v.answered < math.inf)
             )
             if max(spent.values(), default=0) > story.config.retry.attempts:
                 yield f"#{number} made the attempts {spent}"
