@@ -6,17 +6,21 @@ GATEWAYS := .cache/gateways
 CLIENTS := .cache/clients
 
 .PHONY: demo test test-real test-systemd test-clients test-python-clients
-.PHONY: lint bench faults simulate soak fuzz
+.PHONY: bytecode lint bench faults simulate soak fuzz
 
 demo: $(VENV)/.installed
 	@$(VENV)/bin/streamsup demo
 
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test bytecode
 	$(VENV)/bin/pytest -n 2 --dist worksteal
 
 # A real model, real third-party clients, systemd's tools, and the slow tests.
-test-real: $(VENV)/.installed-test $(VENV)/.installed-real
+test-real: $(VENV)/.installed-test $(VENV)/.installed-real bytecode
 	$(VENV)/bin/pytest -n 2 --dist worksteal -m real
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile it all.
+bytecode: | $(VENV)/bin/python
+	@$(VENV)/bin/python -m compileall -q supervisor
 
 # The units and the manual's commands, under a real systemd in a virtual machine.
 test-systemd: $(VENV)/.installed-test .cache/systemd/disk.img

@@ -364,6 +364,11 @@ class Mailbox:
     Trio's side fills it once the host asks, until it is `window` chunks ahead.
     """
 
+    __slots__ = (
+        "_allowed", "_ask_at", "_batches", "_bell", "_error", "_filler", "_portal", "_receiver",
+        "_sent", "_taken", "_window",
+    )  # fmt: skip
+
     def __init__(self, portal: Portal, receiver: Receiver, window: int) -> None:
         self._portal = portal
         self._receiver = receiver

@@ -54,6 +54,14 @@ class Attempt:
     Run `run` as a task, and call `expire` when its clocks say so. Once it has hung up, `conclude`.
     """
 
+    __slots__ = (
+        "_audience", "_broken_by", "_decoder", "_error", "_failure", "_guard", "_headers",
+        "_is_concluded", "_scope", "answers_before", "bill", "clocks", "first_answer",
+        "first_content", "has_events", "has_hung_up", "is_answering", "is_heard", "loop", "place",
+        "reply", "request", "source", "span", "started", "status", "unheard", "was_stale",
+        "was_unreachable",
+    )  # fmt: skip
+
     def __init__(
         self, request: PreparedRequest, place: Place, audience: Audience, parent: Span | None
     ) -> None:

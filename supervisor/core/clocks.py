@@ -55,6 +55,11 @@ _LAST_WAITS = {Stage.FINISHED: 2.0, Stage.MARKED: 0.05}
 class AttemptClocks:
     """Owns `connect`, `first_token`, `idle` and `stall`. The `stage` says which of them run."""
 
+    __slots__ = (
+        "_content", "_entered", "_idle_since", "_now", "_on_sooner", "_stall_since", "last_event",
+        "limits", "stage",
+    )  # fmt: skip
+
     def __init__(self, limits: Mapping[str, float], on_sooner: Callable[[], None]) -> None:
         self.limits = limits
         self.last_event: float | None = None
@@ -121,6 +126,11 @@ class Thinking(enum.Enum):
 
 class StreamClocks:
     """Owns `think` and `total`. They stand still except within a `with running(…)` block."""
+
+    __slots__ = (
+        "_now", "_running_since", "_spent_on_old_budgets", "_think_spent", "_thinking_since",
+        "_total_spent", "think_limit", "thinking", "total_limit",
+    )  # fmt: skip
 
     def __init__(self, total: float) -> None:
         self.total_limit = total

@@ -36,6 +36,11 @@ class StreamLog:
     They count against the memory until the stream and every cursor have let go.
     """
 
+    __slots__ = (
+        "_copies", "_memory", "_result", "_stored", "batch_length", "cursors", "end", "ended_at",
+        "id", "is_closed", "items", "moved", "resident",
+    )  # fmt: skip
+
     def __init__(self, id: str, memory: Memory) -> None:
         self.id = id
         self.items: list[Packed] = []
@@ -137,6 +142,11 @@ class Cursor:
     With a `capacity`, it blocks the stream when it is that many chunks behind. Without one it only
     follows. The `end` always comes, even if its `seq` is not past `after`.
     """
+
+    __slots__ = (
+        "_capacity", "_consume", "_consumer_error", "_gave_end", "_items", "_log", "_waiting",
+        "end", "id", "is_closed", "is_finished", "position",
+    )  # fmt: skip
 
     def __init__(self, log: StreamLog, after: int = 0, capacity: float = math.inf) -> None:
         self.id = log.id

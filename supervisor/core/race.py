@@ -60,6 +60,13 @@ class Race:
     on, and the other is stopped.
     """
 
+    __slots__ = (
+        "_alarm", "_answers", "_attempts", "_count_after", "_counted", "_earlier_resident",
+        "_earlier_size", "_hedge_at", "_log", "_may_grow", "_memory", "_plan", "_runner",
+        "_scheduler", "_sinks", "_thoughts", "_uncounted", "_watcher", "clocks", "first_token",
+        "origin",
+    )  # fmt: skip
+
     def __init__(
         self, plan: Plan, log: StreamLog, sinks: StreamSinks, scheduler: Scheduler, memory: Memory
     ) -> None:

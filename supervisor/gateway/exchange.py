@@ -73,6 +73,11 @@ class Exchange:
     `relay` has begun, a hang-up cancels the caller.
     """
 
+    __slots__ = (
+        "_client", "_owes_continue", "_owes_last_chunk", "caller", "headers", "method", "path",
+        "reply_headers", "request", "started",
+    )  # fmt: skip
+
     # Set before an endpoint is called, unless its route needs nothing.
     caller: Caller
 

@@ -115,6 +115,11 @@ class _Tls:
 class TcpConnection:
     """Read and closed without awaiting. Methods raise `OSError`. Its holder must `close` it."""
 
+    __slots__ = (
+        "_poller", "_registry", "_socket", "_tls", "_uploading", "_watched", "at_eof",
+        "on_readable",
+    )  # fmt: skip
+
     def __init__(self, sock: socket.socket, poller: Poller, registry: set["TcpConnection"]) -> None:
         """Take over a connected socket, and stay in `registry` until closed."""
         self._socket = sock

@@ -66,6 +66,8 @@ _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 class _ResponseParser:
     """What httptools has found so far."""
 
+    __slots__ = ("body", "complete", "headers", "keep_alive", "on_body", "parser", "status")
+
     def __init__(self) -> None:
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
@@ -107,6 +109,11 @@ class _ResponseParser:
 
 class ClientExchange(httpx.AsyncByteStream):
     """Owns `connection` until `close`, which hands it to `reuse` if it is fit for more."""
+
+    __slots__ = (
+        "_connection", "_consume", "_consumer_error", "_error", "_news", "_response", "_reuse",
+        "_upload", "_uploaded", "_without_body", "heard_back",
+    )  # fmt: skip
 
     def __init__(self, connection: TcpConnection, reuse: Callable[[TcpConnection], None]) -> None:
         self._connection = connection

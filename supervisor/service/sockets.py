@@ -29,6 +29,8 @@ _TOGETHER = 16 * 1024
 class ClientSocket:
     """Methods raise `OSError`, also if the client does not read and has to give way."""
 
+    __slots__ = ("_clients", "_sent", "socket")
+
     def __init__(self, sock: socket.socket, clients: ClientBuffers) -> None:
         sock.setblocking(False)
         self.socket = sock

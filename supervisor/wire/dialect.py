@@ -125,6 +125,8 @@ class Post:
 class Dialect(abc.ABC):
     """One provider's wire format. An instance reads one reply, into `self.out`."""
 
+    __slots__ = ("out",)
+
     # What marks reasoning in the text, unless the upstream says otherwise.
     reasoning_tags: ClassVar[tuple[str, ...]] = ()
 
@@ -162,6 +164,11 @@ class Dialect(abc.ABC):
 
 class Decoder:
     """Reads one 2xx body into `out`: a framer, then a dialect. Methods may raise `Failure`."""
+
+    __slots__ = (
+        "_barren", "_dialect", "_framer", "_held", "_out", "_piece", "_raw", "_read_event",
+        "_source", "buffered",
+    )  # fmt: skip
 
     def __init__(
         self,

@@ -43,6 +43,8 @@ class Framer(Protocol):
 class _Lines:
     """Splits at CR, LF and CRLF, and nowhere else. Each line comes out ending in LF."""
 
+    __slots__ = ("_after_cr", "_first", "_limit", "tail")
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.tail = bytearray()
@@ -118,6 +120,8 @@ class SseFramer:
     With `json`, a payload that is whole on its first line is delivered without waiting for a
     blank line, and JSON outside any field counts as data. Real servers need both.
     """
+
+    __slots__ = ("_data", "_early", "_json", "_lines", "_more", "_name", "_spans_lines")
 
     def __init__(self, limit: int, *, json: bool = True) -> None:
         self._lines = _Lines(limit)

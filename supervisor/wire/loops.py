@@ -108,6 +108,8 @@ class LoopGuard:
     Add each batch to `unread`, and call `look` once the reply's size has reached `due`.
     """
 
+    __slots__ = ("_least", "_tails", "due", "unread")
+
     def __init__(self, least: int) -> None:
         self.unread: list[Packed] = []
         self.due = self._least = least

@@ -71,6 +71,14 @@ class ReplyBuilder:
     supervisor.
     """
 
+    __slots__ = (
+        "_blank_run", "_blank_run_ended", "_cited", "_content_at_finish", "_ended_in_thought",
+        "_finishes_early", "_halves", "_opening", "_other_bytes", "_overhead", "_unwritten",
+        "_usage", "answering", "answers", "batch", "characters", "ended", "expected",
+        "finish_detail", "finish_raw", "finish_reason", "gaps", "hour_cache_writes", "only_text",
+        "searches", "states", "thoughts", "tools",
+    )  # fmt: skip
+
     def __init__(self, expected: Expected) -> None:
         self.expected = expected
         self.finish_reason: str | None = None

@@ -181,6 +181,8 @@ def _end_of(text: str, count: int) -> int:
 class Transcript:
     """The `pieces` of a text so far, for when a server states the whole of it again."""
 
+    __slots__ = ("_close", "_compared", "pieces")
+
     def __init__(self, tags: tuple[str, ...], pieces: Iterable[str] = ()) -> None:
         self.pieces = list(pieces)
         self._close = tags[1] if tags else ""

@@ -184,6 +184,10 @@ def _continues(block: dict[str, Any], piece: dict[str, Any]) -> bool:
 
 
 class OpenAI(Dialect):
+    __slots__ = (
+        "_callers", "_has_plain_reasoning", "_is_whole", "_messages", "_said", "_speaker", "_state",
+    )  # fmt: skip
+
     reasoning_tags = THINK_TAGS
 
     def __init__(self, out: ReplyBuilder) -> None:

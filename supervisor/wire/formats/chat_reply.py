@@ -209,6 +209,11 @@ class ChatRelay(EventRelay):
     """Hardly two servers agree on this format. So an event passes only if an SDK would read from
     it just what we did. For any other, the writer says what we read."""
 
+    __slots__ = (
+        "_around", "_has_sources", "_held", "_held_prose", "_model", "_new_field", "_old_field",
+        "_unlike",
+    )  # fmt: skip
+
     writer: ChatWriter
 
     def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:

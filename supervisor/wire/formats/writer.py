@@ -287,6 +287,8 @@ class EventRelay(abc.ABC):
     completed. If it is tried again instead, `writer` goes on from where the events left off.
     """
 
+    __slots__ = ("is_first", "source", "writer")
+
     # Whether it has `fold` and `whole`, and can follow the events of an earlier attempt.
     can_fold: ClassVar[bool] = False
 
