@@ -1,6 +1,5 @@
 import contextlib
 import gc
-import weakref
 
 import pytest
 import trio
@@ -119,21 +118,24 @@ async def test_output_is_counted_for_as_long_as_a_reader_holds_it():
 
 @pytest.mark.parametrize("ending", [[], [cut()], [stall()], [error("Oops")]])
 async def test_output_is_freed_without_the_garbage_collector(nursery, ending):
+    def count_logs(id):
+        return sum(isinstance(o, StreamLog) and o.id == id for o in gc.get_objects())
+
     async def sink(info, chunks):
-        logs = [o for o in gc.get_objects() if isinstance(o, StreamLog) and o.id == info.id]
-        histories.append(weakref.ref(logs.pop()))
+        counts.append(count_logs(info.id))
         async for _ in chunks:
             pass
 
-    histories, mock = [], MockUpstream(["a", *ending])
+    counts, mock = [], MockUpstream(["a", *ending])
     gc.disable()
     try:
         async with supervise(None, upstream(await nursery.start(mock.serve))) as sup:
             sup.add_sink("sink", sink)
-            await sup.submit("Hi", timeouts={"idle": 0.05} if ending == [stall()] else None)
+            limits = {"idle": 0.05} if ending == [stall()] else None
+            id = (await sup.submit("Hi", timeouts=limits)).id
             await sup.wait_idle()
             await trio.testing.wait_all_tasks_blocked()
-            assert [history() for history in histories] == [None]
+            assert [*counts, count_logs(id)] == [1, 0]
     finally:
         gc.enable()
 

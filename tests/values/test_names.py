@@ -2,6 +2,9 @@
 
 import pickle
 import pkgutil
+import re
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +32,12 @@ def test_the_public_names():
 def test_no_module_shares_a_name_with_one_of_supervisords():
     ours = {module.name for module in pkgutil.iter_modules(supervisor.__path__)}
     assert "core" in ours and ours.isdisjoint(SUPERVISORDS.split())
+
+
+def test_no_two_classes_share_a_name():
+    sources = [path.read_text() for path in Path(supervisor.__path__[0]).rglob("*.py")]
+    names = Counter(re.findall(r"^class (\w+)", "\n".join(sources), re.MULTILINE))
+    assert names["Supervisor"] == max(names.values()) == 1, names.most_common(3)
 
 
 def test_text_is_frozen_however_it_was_made():
