@@ -79,7 +79,10 @@ def in_plain_code(config: supervisor.Config) -> None:
 """
 
 
-@pytest.mark.parametrize("checker", [["mypy", "--strict"], ["basedpyright"]], ids=lambda c: c[0])
+CHECKERS = [["mypy", "--strict"], ["basedpyright", "--pythonpath", sys.executable]]
+
+
+@pytest.mark.parametrize("checker", CHECKERS, ids=lambda checker: checker[0])
 def test_values_are_typed_and_typos_are_caught(checker, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     (tmp_path / "mypy.ini").write_text(
