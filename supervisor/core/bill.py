@@ -49,10 +49,12 @@ class Bill:
         if (tariff := self._request.tariff) is None:
             return None, False
         reply = self._reply
-        usage = reply.usage or Usage()
+        usage = reply.usage
         # Some providers count as they go, and only their last word covers the whole answer.
-        is_estimate = not (usage.input_tokens and (reply.finish_reason or reply.ended))
-        if is_estimate:
+        is_estimate = not (usage and usage.input_tokens and (reply.finish_reason or reply.ended))
+        if usage is None:
+            usage = Usage(self._request.guessed_tokens, self.guessed_output)
+        elif is_estimate:
             usage = attrs.evolve(
                 usage,
                 input_tokens=usage.input_tokens or self._request.guessed_tokens,

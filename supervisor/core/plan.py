@@ -225,9 +225,7 @@ class Plan:
     def expected_cost(self) -> float:
         """Of an attempt with a fairly long answer, at the dearest upstream that it may go to."""
         tokens, names = self._prepared[self.first].guessed_tokens, (*self.route, self.handover)
-        return max(
-            cost_of(self.tariff_at(name), tokens, _RESERVED_TOKENS) for name in names if name
-        )
+        return max([cost_of(self.tariff_at(n), tokens, _RESERVED_TOKENS) for n in names if n])
 
     async def prepare(
         self,

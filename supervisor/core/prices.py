@@ -49,18 +49,15 @@ class Rates(NamedTuple):
 
     def cost(self, usage: Usage, hour_cache_writes: int = 0, searches: int = 0) -> float:
         cached, written = usage.cached_tokens, usage.cache_write_tokens
-        counts = (
-            usage.input_tokens - cached - written,
-            usage.output_tokens - usage.reasoning_tokens,
-            cached,
-            written - hour_cache_writes,
-            hour_cache_writes,
-            usage.reasoning_tokens,
-            1,
-            searches,
-        )
-        # The counts are the upstream's word, and no absurd one may earn a refund.
-        return sum([r * min(n, 2**53) for r, n in zip(self, counts, strict=True) if n > 0]) / 1e6
+        plain, thought = usage.input_tokens - cached - written, usage.reasoning_tokens
+        said, brief = usage.output_tokens - thought, written - hour_cache_writes
+        dollars = 0.0
+        counts = plain, said, cached, brief, hour_cache_writes, thought, 1, searches
+        for rate, count in zip(self, counts, strict=True):
+            # The counts are the upstream's word, and no absurd one may earn a refund.
+            if count > 0:
+                dollars += rate * (count if count < 2**53 else 2**53)
+        return dollars / 1e6
 
 
 # The rates of one model now, for a prompt of so many tokens.
@@ -104,9 +101,12 @@ def rates_for(
 
 def guess_tokens(request: bytes, envelope: int = _ENVELOPE_BYTES) -> int:
     """Roughly how many tokens a request in JSON comes to."""
-    media = [m.end() - m.start() for pattern in _MEDIA for m in pattern.finditer(request)]
-    seen = sum(max(_LEAST_MEDIA_TOKENS, size // _MEDIA_BYTES_PER_TOKEN) for size in media)
-    return seen + max(1, (len(request) - sum(media) - envelope) // BYTES_PER_TOKEN)
+    tokens, text = 0, len(request) - envelope
+    for pattern in _MEDIA:
+        for found in pattern.finditer(request):
+            text -= (size := found.end() - found.start())
+            tokens += max(_LEAST_MEDIA_TOKENS, size // _MEDIA_BYTES_PER_TOKEN)
+    return tokens + max(1, text // BYTES_PER_TOKEN)
 
 
 def cost_of(tariff: Tariff | None, input_tokens: int, output_tokens: int = 0) -> float:

@@ -22,7 +22,7 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.sampling import Decision, Sampler
+from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision, Sampler
 
 from supervisor.config import public_url
 from supervisor.core.background import Flusher, open_background
@@ -136,8 +136,10 @@ class _Exporter:
             if parent.is_valid:
                 trace_id, parent_id = parent.trace_id, parent.span_id
                 state = parent.trace_state.to_header()
-        decision = self._sampler.should_sample(context, trace_id, name).decision
-        exporter = self if decision is Decision.RECORD_AND_SAMPLE else None
+        exporter: _Exporter | None = self
+        if parent_id or self._sampler is not DEFAULT_ON:
+            decision = self._sampler.should_sample(context, trace_id, name).decision
+            exporter = self if decision is Decision.RECORD_AND_SAMPLE else None
         kind = trace_pb2.Span.SPAN_KIND_CLIENT
         return _Span(exporter, name, kind, trace_id, parent_id, state)
 

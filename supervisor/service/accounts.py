@@ -109,6 +109,9 @@ class Account:
         self.running: dict[Tab, None] = {}
         # What the last stream cost. It shows what no estimate can, such as hidden reasoning.
         self.last_cost = 0.0
+        # As worked out on that day, until the next `spend` or `review`.
+        self._balances: list[Balance] = []
+        self._balanced_on: int | None = None
         # Dollars moved since this daemon started, and how many of them the ledger has been urged
         # to store, and is sure to have.
         self._turnover = self._urged = self._saved = 0.0
@@ -124,8 +127,10 @@ class Account:
         """The one that renews last comes first."""
         if (budget := self.key.budget) is None:
             return []
-        today, spent = _today(), self.ledger.standing(self.owner).spent
-        found = []
+        if (today := _today()) == self._balanced_on:
+            return self._balances
+        spent, self._balanced_on = self.ledger.standing(self.owner).spent, today
+        found = self._balances = []
         if budget.month is not None:
             month = _month_around(today)
             total = sum([dollars for day, dollars in spent.items() if day in month], 0.0)
@@ -149,6 +154,7 @@ class Account:
 
         Call this whenever the key or its standing has changed.
         """
+        self._balanced_on = None
         balances = self.balances()
         if self.is_revoked:
             for tab in [*self.waiting, *self.running]:
@@ -176,6 +182,7 @@ class Account:
         return _passed(balances, _SPENT, standing.reserved) is None
 
     def spend(self, day: int, dollars: float) -> None:
+        self._balanced_on = None
         self._turnover += abs(dollars)
         if is_urgent := self._turnover - self._urged > self.slack:
             self._urged = self._turnover
@@ -331,11 +338,11 @@ class Tab:
 
 def _allows(key: KeyConfig, name: str, upstream: Upstream, model: str | None) -> bool:
     """Whether the key's `upstreams` let it ask the upstream `name` for `model`."""
-    if key.upstreams is None:
+    if key.upstreams is None or (name in key.upstreams and model == upstream.model):
         return True
     patterns = [p.removeprefix(f"{name}/") for p in key.upstreams if p.startswith(f"{name}/")]
     if name in key.upstreams:
-        return model == upstream.model or matches(model or "", [*upstream.models, *patterns])
+        return matches(model or "", [*upstream.models, *patterns])
     return matches(model or "", patterns)
 
 

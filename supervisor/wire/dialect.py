@@ -166,7 +166,7 @@ class Decoder:
     """Reads one 2xx body into `out`: a framer, then a dialect. Methods may raise `Failure`."""
 
     __slots__ = (
-        "_barren", "_dialect", "_framer", "_held", "_out", "_piece", "_raw", "_read_event",
+        "_barren", "_dialect", "_framer", "_held", "_out", "_piece", "_raw",
         "_source", "buffered",
     )  # fmt: skip
 
@@ -194,7 +194,6 @@ class Decoder:
             self._framer = WholeFramer(limit, self._framer)
         elif "html" in media_type or media_type.startswith(("image/", "audio/", "video/")):
             raise Failure("malformed", f"answered with {media_type}, not a stream; check its url")
-        self._read_event = self._dialect.event if source is None else self._read_and_keep
         self.buffered = self._framer.buffered
 
     def feed(self, data: bytes) -> bool:
@@ -228,42 +227,43 @@ class Decoder:
                 check_values(data, "an event")
             yield name, data
 
-    def _read_and_keep(self, name: bytes, data: bytes) -> None:
-        source, batch = self._source, self._out.batch
-        before = len(batch)
-        self._dialect.event(name, data)
-        if source is None or source.events is None:
-            return
-        if source.size > source.room:
-            data = b""
-        source.events.append((name, data, made := batch[before:]))
-        source.size += (size := len(data) + _EVENT_OVERHEAD)
-        self._barren = 0 if made else self._barren + size
-        if self._barren > _MOST_BARREN:
-            raise too_many("the reply", _MOST_BARREN, "bytes in a row that say nothing")
-
     def _read(self, events: Iterable[Event]) -> None:
-        out, read_event, raw = self._out, self._read_event, self._raw
+        out, read_event, raw, source = self._out, self._dialect.event, self._raw, self._source
+        batch, size, room = out.batch, 0, source.room - source.size if source else 0
+        kept = source.events if source else None
         for name, data in events:
             if out.ended:
-                return
+                break
             out.answering = False
             if raw and name != HEARTBEAT[0]:
                 out.raw(name, data)
             try:
                 if not name or name not in _NOT_FOR_EVENT:
+                    if kept is None:
+                        read_event(name, data)
+                        continue
+                    before = len(batch)
                     read_event(name, data)
+                    if size > room:
+                        data = b""
+                    kept.append((name, data, batch[before:]))
+                    size += len(data) + _EVENT_OVERHEAD
                 elif name == b"error":
                     self._dialect.error(json_or_text(data))
                 elif name == WholeFramer.REPLY:
                     self._dialect.reply(data)
-                    if self._source is not None:
-                        self._source.events = None
+                    if source is not None:
+                        source.events = kept = None
             except (Malformed, RecursionError):
                 if (payload := without_marker(data)) == data:
                     out.gap()
                 else:
                     self._read([(name, payload), (b"", b"[DONE]")])
+        if source and size:
+            source.size += size
+            self._barren = 0 if batch else self._barren + size
+            if self._barren > _MOST_BARREN:
+                raise too_many("the reply", _MOST_BARREN, "bytes in a row that say nothing")
 
 
 def cannot(dialect: str, what: str, where: str = "") -> BadRequest:
