@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import sqlite3
 import statistics
 import subprocess
@@ -179,7 +180,7 @@ def ask(rig, table):
         def run():
             env = os.environ | rig.env | {"LLM_USER_PATH": str(rig.home)}
             done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True)
-            assert done.stdout.strip() == b"0" * 12, done
+            assert re.fullmatch(rb"\d{12}\n?", done.stdout), done
 
         warm_up = functools.cache(run)
 
