@@ -2,6 +2,9 @@
 
 import atexit
 import contextlib
+
+# Or our thread would import it as it connects, and a child forked then would find half of it.
+import encodings.idna  # noqa: F401
 import functools
 import inspect
 import math
