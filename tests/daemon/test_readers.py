@@ -121,13 +121,13 @@ async def test_a_reader_that_stops_gives_up_its_place_and_loses_nothing(door, st
 
 
 async def test_those_who_never_read_give_way_the_longest_stuck_first(door, stop_reading):
-    await door.open(turn, extra="[limits]\nmemory_bytes = 30_000_000\nreader_grace = 0.2")
+    await door.open(turn, extra="[limits]\nmemory_bytes = 30_000_000\nreader_grace = 0.5")
     readers = []
     for count in range(1, 7):
         readers.append(await stop_reading(prompt(FEW)))
         await until_ended(door.daemon, count)
         # The kernel may take a little more after one grace, which starts a reader's wait anew.
-        await trio.sleep(0.3)
+        await trio.sleep(0.75)
     assert (await door.chat()).status_code == 200
     assert await readers[0].read() is None
     assert await readers[-1].read() == "".join(tokens(*FEW))

@@ -87,7 +87,10 @@ async def test_a_journal_that_filled_its_disk_frees_itself(daemon, mock, disk, s
     await daemon.start(mock.url, wrapper=disk.wrapper)
     assert len(await fill(daemon, disk)) > 10
     if stop is None:
-        assert "the journal cannot be used" in (await problems(daemon))[0]
+        # A smaller write may have fitted in the meantime.
+        while not (said := await problems(daemon)):
+            await fill(daemon, disk)
+        assert "the journal cannot be used" in said[0]
         await reconfigure(daemon, mock.url, EXPIRED)
     else:
         await daemon.stop(stop)
