@@ -75,27 +75,29 @@ def paced(rig, table):
 
 
 def aio(rig, table):
-    readers = {"supervisor.aio": "peers.aio", "openai SDK": "peers.openai_sdk"}
-    for name, load, least in [
+    loads = [
         ("burst", burst_load(rig), 12),
         ("300 paced streams", Load(rig.url, streams=300, events=250, rate=50), 2.5),
-    ]:
-        contenders = {n: cost(rig, r, load) for n, r in readers.items()}
-        got = table.compare(f"On uvloop, {name}", CPU, contenders)
-        ratio = got["openai SDK"] / got["supervisor.aio"]
-        table.target(f"aio, {name}, times better than the SDK", ratio, least=least)
+    ]
+    bridge(rig, table, "aio", "peers", "On uvloop", loads)
 
 
 def sync(rig, table):
-    readers = {"supervisor.sync": "threads.sync", "openai SDK": "threads.openai_sdk"}
-    for name, load, least in [
+    loads = [
         ("burst", Load(rig.url, events=10_000, requests=4), 10),
         ("50 paced threads", Load(rig.url, streams=50, events=200, rate=50), 1),
-    ]:
+    ]
+    bridge(rig, table, "sync", "threads", "In plain code", loads)
+
+
+def bridge(rig, table, ours, module, title, loads):
+    """`module` has a reader for the bridge, and one for the SDK of the same kind."""
+    readers = {f"supervisor.{ours}": f"{module}.{ours}", "openai SDK": f"{module}.openai_sdk"}
+    for name, load, least in loads:
         contenders = {n: cost(rig, r, load) for n, r in readers.items()}
-        got = table.compare(f"In plain code, {name}", CPU, contenders)
-        ratio = got["openai SDK"] / got["supervisor.sync"]
-        table.target(f"sync, {name}, times better than the SDK", ratio, least=least)
+        got = table.compare(f"{title}, {name}", CPU, contenders)
+        ratio = got["openai SDK"] / got[f"supervisor.{ours}"]
+        table.target(f"{ours}, {name}, times better than the SDK", ratio, least=least)
 
 
 def short(rig, table):

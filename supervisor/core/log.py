@@ -215,11 +215,6 @@ class Cursor:
             if self._consumer_error is not None:
                 raise self._consumer_error
 
-    async def skip_to_end(self) -> End:
-        while self.end is None:
-            await self.feed(lambda batch: True)
-        return self.end
-
     def note_stored(self) -> None:
         """All that `take_packed` has given so far has been written."""
         self._log.note_stored(self.position)

@@ -200,11 +200,10 @@ class Scheduler:
             self.grant()
         return place
 
-    def hold(self, place: Place) -> Place:
+    def hold(self, place: Place) -> None:
         """Count it as queued, but keep it out of line until `let_go`, for its owner's limits."""
         place.granted = trio.Event()
         self._count_held(place, 1)
-        return place
 
     def let_go(self, place: Place) -> None:
         if place.is_held:

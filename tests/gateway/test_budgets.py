@@ -178,7 +178,9 @@ async def in_process(home, mock, settings=None, **limits):
 
         async def ask():
             async with service.start(Request(prompt="Hi"), "key:ann", 0) as stream:
-                return await stream.skip_to_end()
+                while stream.end is None:
+                    await stream.receive()
+                return stream.end
 
         ask.service = service
         yield ask
