@@ -18,7 +18,8 @@ from supervisor.testing import MockUpstream, parse_script
 from supervisor.wire.dialects import DIALECTS
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in sorted(ROOT.glob("docs/*.md"))}
+PAGES |= {f"../{name}": ROOT / name for name in ("README.md", "CHANGELOG.md")}
 
 
 def snippets(page, language):
@@ -84,9 +85,9 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors, f"{file}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES["README.md"].read_text()
-    assert [page for page in PAGES if f"(docs/{page})" not in readme] == ["README.md"]
+def test_the_index_lists_every_page():
+    index = PAGES["README.md"].read_text()
+    assert [page for page in PAGES if f"({page})" not in index] == ["README.md", "../README.md"]
 
 
 def test_every_config_key_is_documented():
