@@ -10,8 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import tomli
-
 from supervisor.errors import ConfigError
 
 _KEY_BYTES = 32
@@ -39,13 +37,20 @@ def find_config() -> Path | None:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomli.loads(path.read_text(encoding="utf-8-sig"))
+        return _parse_toml(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: not UTF-8; save it as UTF-8") from None
-    except (tomli.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    # Here, as a command that is told where to go reads no config.
+    import tomli
+
+    return tomli.loads(text)
 
 
 def default_state_dir() -> Path:
@@ -122,7 +127,7 @@ def _socket_line(config: Path) -> dict[str, Any] | None:
     """
     try:
         line = re.search(rb"^[^#\n]*\bsocket\W*=.*\n?", config.read_bytes(), re.MULTILINE)
-        settings = tomli.loads(line[0].decode()) if line else {}
+        settings = _parse_toml(line[0].decode()) if line else {}
     except PermissionError:
         return {}
     except (OSError, ValueError, RecursionError):

@@ -25,8 +25,7 @@ _WHOLE_AS_INT = msgspec.json.Decoder(
 )
 
 
-@attrs.frozen
-class Conversion:
+class Conversion(msgspec.Struct, frozen=True):
     """What a class made of an answer: a `value`, or else an `error`."""
 
     value: Any = None

@@ -1,8 +1,9 @@
 """The `streamsup` command: finding a subcommand, and turning whatever stops it into one line
 and an exit status."""
 
+import atexit
 import gc
-import pkgutil
+import importlib
 import sys
 
 import click
@@ -35,16 +36,12 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        # httpx would load its own command line, and rich with it: 30 ms and 5 MB for nothing.
-        sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-        # What outlives one collection during the imports is there for good.
-        gc.set_threshold(700, 100, 10)
-        command: click.Command = pkgutil.resolve_name(
-            f"supervisor.cli.{_COMMANDS[cmd_name]}:{cmd_name}"
-        )
+        module = importlib.import_module(f"supervisor.cli.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _keep_it_brief()
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
@@ -58,6 +55,17 @@ class LazyGroup(click.Group):
         except (BaseExceptionGroup, KeyboardInterrupt, OSError, SupervisorError) as error:
             status = _report(error)
         ctx.exit(status or exits.OK)
+
+
+def _keep_it_brief() -> None:
+    """Most of a command's time would go on starting and on exiting."""
+    # httpx imports its own command line if it can, and rich with it: 30 ms and 5 MB for nothing.
+    # It has no switch for that, and this entry is how Python says that a module is not to be had.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    # What outlives one collection during the imports is there for good.
+    gc.set_threshold(2000, 100, 10)
+    # Python would search all of it for garbage several times more as it exits.
+    atexit.register(gc.freeze)
 
 
 def _report(error: BaseException) -> int:

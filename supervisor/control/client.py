@@ -201,7 +201,7 @@ class Client:
             await self.request("cancel", id=id)
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Remote:
     """A stream that runs in the daemon."""
 

@@ -14,9 +14,9 @@ from supervisor.core.tracing import note_caller
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.accepting import Hangups
 from supervisor.request import Request
-from supervisor.service.reports import Reply, Reports, arguments, between
+from supervisor.service.reports import Reply, Reports, arguments, between, operation_arguments
 from supervisor.service.streams import StreamService
-from supervisor.structure import checked, unknown
+from supervisor.structure import unknown
 from supervisor.wire.formats.texts import LongTexts
 
 PROTOCOL = 1
@@ -40,12 +40,12 @@ class SessionHost(Protocol):
         """Raise `Refused` if a connection cannot be spared for a whole stream."""
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _NoArguments:
     pass
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _Submit:
     detach: bool = False
     idempotency_key: str | None = None
@@ -53,17 +53,17 @@ class _Submit:
     tracestate: str = ""
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _Target:
     id: str
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _Attach(_Target):
     after: int = between(0, 2**62, 0)
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _Price:
     upstream: str | None = None
     model: str | None = attrs.field(
@@ -93,7 +93,7 @@ class Session:
             await self._lines.send(line)
 
     async def _submit(self, fields: dict[str, Any]) -> Reply | None:
-        own = {name: fields.pop(name) for name in attrs.fields_dict(_Submit) if name in fields}
+        own = {name: fields.pop(name) for name in _Submit.__annotations__ if name in fields}
         options, request = arguments(own, _Submit), Request.from_json(fields)
         # Parsed, a request takes many times the memory that is counted for it.
         fields.clear()

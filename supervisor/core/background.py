@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
-import attrs
+import msgspec
 import trio
 
 from supervisor.errors import SupervisorError
@@ -103,13 +103,12 @@ def _leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
-@attrs.define(eq=False)
-class Round:
+class Round(msgspec.Struct, eq=False):
     """One flush, and everything that was handed in before it began."""
 
-    wanted: trio.Event = attrs.Factory(trio.Event)
-    urgent: trio.Event = attrs.Factory(trio.Event)
-    done: trio.Event = attrs.Factory(trio.Event)
+    wanted: trio.Event = msgspec.field(default_factory=trio.Event)
+    urgent: trio.Event = msgspec.field(default_factory=trio.Event)
+    done: trio.Event = msgspec.field(default_factory=trio.Event)
     problem: str | None = None
 
     async def wait(self) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 
-import attrs
+import msgspec
 
 from supervisor.config import RetryPolicy
 from supervisor.request import Recover
@@ -19,8 +19,7 @@ _LONGEST_BACKOFF = 60.0
 _LONGEST_PAUSE = 10.0
 
 
-@attrs.frozen(kw_only=True)
-class Situation:
+class Situation(msgspec.Struct, frozen=True, kw_only=True):
     """The facts that `decide` goes by."""
 
     upstream: str
@@ -52,7 +51,7 @@ class Situation:
     may_repeat: bool = True
 
     def without(self, name: str) -> "Situation":
-        return attrs.evolve(
+        return msgspec.structs.replace(
             self,
             fallbacks=tuple(other for other in self.fallbacks if other != name),
             worth_waiting_for=tuple(other for other in self.worth_waiting_for if other != name),
@@ -64,8 +63,7 @@ class Situation:
         )
 
 
-@attrs.frozen
-class NextAttempt:
+class NextAttempt(msgspec.Struct, frozen=True):
     """Where it may go, the best first, and after how long.
 
     If it `continues`, it carries on from the output so far: from the reasoning if it `wraps_up`,
@@ -116,7 +114,9 @@ def _after_wrap_up(
         return _hand_over(now)
     # With nobody to hand over to, the reasoning is worth another try.
     if step and step.upstreams[0] == now.upstream:
-        return attrs.evolve(step, upstreams=(now.upstream,), continues=True, wraps_up=True)
+        return msgspec.structs.replace(
+            step, upstreams=(now.upstream,), continues=True, wraps_up=True
+        )
     return step
 
 

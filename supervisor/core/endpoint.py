@@ -28,21 +28,21 @@ SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|sig|code", re.IGNORE
 _SHORTEST_SECRET = 6
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Endpoint:
     """One replica of an upstream, with its key, dialect and route, and the limit of each clock."""
 
     name: str
-    url: str = attrs.field(repr=False)
+    url: str
     upstream: Upstream
     digest: str
     dialect: type[Dialect]
     limits: dict[str, float]
     route: Route
     prices: PriceList
-    key: str | None = attrs.field(repr=False)
-    headers: dict[str, str] = attrs.field(repr=False)
-    secrets: frozenset[str] = attrs.field(repr=False)
+    key: str | None
+    headers: dict[str, str]
+    secrets: frozenset[str]
 
 
 class Endpoints:

@@ -8,7 +8,7 @@ import math
 from collections import deque
 from typing import Literal
 
-import attrs
+import msgspec
 
 from supervisor.config import RetryPolicy
 
@@ -46,8 +46,7 @@ class Sign(enum.IntEnum):
     SURE = 3
 
 
-@attrs.define(eq=False)
-class Outage:
+class Outage(msgspec.Struct, eq=False):
     """A run of failures with no answer between them. `is_proven` once no request can be blamed."""
 
     began: float
@@ -59,7 +58,7 @@ class Outage:
     # A probe that had never failed before did, so it is not just a few requests that fail.
     is_confirmed: bool = False
     is_over: bool = False
-    _streams: set[str] = attrs.Factory(set)
+    _streams: set[str] = msgspec.field(default_factory=set)
 
     def add(self, stream: str, sign: Sign, policy: RetryPolicy, now: float) -> None:
         self.failures, self.last_failure = self.failures + 1, now

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, cast
 from urllib.parse import urlsplit
 
 import attrs
@@ -25,9 +25,11 @@ from supervisor.structure import Invalid, unknown
 from supervisor.wire.choosers import field_that_chooses
 from supervisor.wire.dialect import Call, Post
 from supervisor.wire.hints import phrase, shaping_params
-from supervisor.wire.native import NativeRequest
 from supervisor.wire.output import Expected
 from supervisor.wire.tap import Tap
+
+if TYPE_CHECKING:
+    from supervisor.wire.native import NativeRequest
 
 _HEADERS = {
     "user-agent": "stream-supervisor",
@@ -66,16 +68,16 @@ class Prefill(NamedTuple):
 NO_PREFILL = Prefill()
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class PreparedRequest:
     """One request to one upstream, translated and encoded, with what it takes to read the reply."""
 
     endpoint: Endpoint
     model: str | None
-    url: str = attrs.field(repr=False)
-    headers: dict[str, str] = attrs.field(repr=False)
-    body: bytes = attrs.field(repr=False)
-    prefill: Prefill = attrs.field(repr=False)
+    url: str
+    headers: dict[str, str]
+    body: bytes
+    prefill: Prefill
     expected: Expected
     limits: Mapping[str, float]
     streams: bool
@@ -146,7 +148,7 @@ class Plan:
         # Of a request that came in a door's own format.
         self._native: type[NativeRequest] | None = None
         self.tap: Tap | None = None
-        if isinstance(request, NativeRequest):
+        if _is_native(request):
             self._native, self.tap = type(request), request.tap
             self.tap.request = self.encoded
 
@@ -275,7 +277,7 @@ class Plan:
 
     def shown_request(self) -> Request:
         request = self._decode()
-        return request.shown() if isinstance(request, NativeRequest) else request
+        return request.shown() if _is_native(request) else request
 
     def _decode(self) -> Request:
         if self._native is not None:
@@ -359,7 +361,7 @@ class Plan:
         upstream, dialect = endpoint.upstream, endpoint.dialect
         is_for_another_model = endpoint.name != self.first
         lost: tuple[str, ...] = ()
-        if isinstance(request, NativeRequest):
+        if _is_native(request):
             if is_same_format and prefill == NO_PREFILL:
                 call = self._call(request, endpoint, prefill)
                 if passed := request.passed(dialect, call, endpoint.name, upstream):
@@ -408,7 +410,7 @@ def _conversation(
     request: Request, owner: str | None, route: tuple[str, ...], config: Config
 ) -> Hashable:
     """The same in every turn of a conversation, as far as its opening tells."""
-    if isinstance(request, NativeRequest):
+    if _is_native(request):
         # It takes some finding, and matters only for choosing a replica.
         has_replicas = any(len(config.upstreams[name].urls) > 1 for name in route)
         return hash((owner, request.opening() if has_replicas else None))
@@ -446,6 +448,11 @@ def _encode(request: Request, limit: int) -> bytes:
 def _to_keep(value: object) -> bytes:
     """JSON, without the room to grow that msgspec leaves, which is half as much again."""
     return bytes(memoryview(msgspec.json.encode(value)))
+
+
+def _is_native(request: Request) -> TypeGuard["NativeRequest"]:
+    """Without `isinstance`, so that a program with no door need not load that class."""
+    return hasattr(request, "tap")
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol
 
 import attrs
+import msgspec
 
 from supervisor.chunks import AttemptRecord, End, Timings
 from supervisor.config import Upstream
@@ -33,7 +34,7 @@ MOVES = {
 }
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class StreamRecord:
     """A stream at one moment. `created` is a Unix time, and `request` is JSON with no key."""
 
@@ -43,15 +44,14 @@ class StreamRecord:
     detached: bool
     store: bool | None
     created: float
-    request: bytes = attrs.field(repr=False)
+    request: bytes
     phase: Phase
     upstream: str
     model: str | None
     end: End | None
 
 
-@attrs.frozen
-class Ended:
+class Ended(msgspec.Struct, frozen=True):
     """The stream is sending its `end`, after so many `characters` of prose."""
 
     stream: StreamRecord
@@ -156,8 +156,7 @@ class StreamStatus:
     blocking_sink: str | None
 
 
-@attrs.frozen
-class StreamProgress:
+class StreamProgress(msgspec.Struct, frozen=True):
     """A live stream so far. `timeline` has the attempts that are over, and `running` the others."""
 
     status: StreamStatus

@@ -3,7 +3,7 @@
 import random
 from typing import cast
 
-import attrs
+import msgspec
 import trio
 
 from supervisor.chunks import AttemptRecord, Finish
@@ -20,8 +20,7 @@ from supervisor.wire.loops import without_loop
 _MOST_EXCUSES = 20
 
 
-@attrs.frozen(kw_only=True)
-class _Setback:
+class _Setback(msgspec.Struct, frozen=True, kw_only=True):
     """A failed attempt. Whether it counts can change, as others fare well or badly after it."""
 
     started: float

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-import attrs
+import msgspec
 import trio
 
 from supervisor.config import Config
@@ -56,8 +56,7 @@ class Demand(NamedTuple):
     excluded: frozenset[Replica] = frozenset()
 
 
-@attrs.define(eq=False, kw_only=True)
-class Place:
+class Place(msgspec.Struct, eq=False, kw_only=True):
     """A place in line for one attempt, and then at a replica. It must be given to `leave`."""
 
     owner: str | None

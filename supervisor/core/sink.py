@@ -96,7 +96,7 @@ def _callable(function: SinkFunction) -> SinkFunction:
     return function
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, field_transformer=checked, eq=False, repr=False)
 class Sink:
     """A sink as it was registered, with its `totals` over all streams."""
 

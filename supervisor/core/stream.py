@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 
-import attrs
 import httpx
+import msgspec
 import trio
 
 from supervisor.chunks import Chunk, End, Reason, Retry, Timings, Usage
@@ -40,8 +40,7 @@ logger = logging.getLogger("supervisor")
 _LIVE = (Phase.QUEUED, Phase.ATTEMPTING, Phase.BACKOFF)
 
 
-@attrs.define(kw_only=True)
-class Shared:
+class Shared(msgspec.Struct, kw_only=True):
     """What the streams of one supervisor have in common."""
 
     nursery: trio.Nursery
@@ -53,7 +52,7 @@ class Shared:
     sink_turns: trio.CapacityLimiter
     recorder: Recorder | None = None
     tracer: tracing.Tracer = tracing.applications_tracer
-    subscribers: list[Callable[[Ended], None]] = attrs.Factory(list)
+    subscribers: list[Callable[[Ended], None]] = []
 
 
 class StreamTask:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
+import msgspec
 import trio
 
 from supervisor.config import Config, HttpConfig, load_config
@@ -34,8 +35,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("supervisor.daemon")
 
 
-@attrs.frozen(kw_only=True)
-class Launch:
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """What is settled when the process starts, and stays so until it exits."""
 
     config_path: Path

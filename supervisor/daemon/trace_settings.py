@@ -18,13 +18,13 @@ _SAMPLERS = ("always_on", "always_off", "traceidratio")
 _RATIO = "OTEL_TRACES_SAMPLER_ARG"
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TraceSettings:
     """Times are seconds, and sizes are spans."""
 
-    url: str = attrs.field(repr=False)
-    proxy: httpx.URL | None = attrs.field(repr=False)
-    headers: dict[str, str] = attrs.field(repr=False)
+    url: str
+    proxy: httpx.URL | None
+    headers: dict[str, str]
     tls: ssl.SSLContext
     gzip: bool
     timeout: float

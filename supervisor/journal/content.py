@@ -34,7 +34,7 @@ def room_for(length: int) -> int:
     return length + 80 + min(length, 4096) // 2
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Tail:
     """A stream's lines since its last final row, from which its next rows are made.
 

@@ -56,7 +56,7 @@ async def in_time(wait: Callable[[], Awaitable[None]], seconds: int = _COMMIT_LI
     return False
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Entry:
     """A live stream. `size` is the room for its final rows."""
 

@@ -5,17 +5,16 @@ import ipaddress
 import socket
 import threading
 
-import attrs
+import msgspec
 import trio
 
 # Seconds that one address has to connect before the next is tried beside it (RFC 8305).
 _HEAD_START = 0.25
 
 
-@attrs.define
-class _Lookup:
-    done: trio.Event = attrs.Factory(trio.Event)
-    addresses: list[str] = attrs.Factory(list)
+class _Lookup(msgspec.Struct):
+    done: trio.Event = msgspec.field(default_factory=trio.Event)
+    addresses: list[str] = []
     error: OSError | None = None
 
 

@@ -200,7 +200,7 @@ class Account:
             self._saved = max(self._saved, turnover)
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Tab:
     """One stream's `Allowance`. Each attempt is held to the key as it is then."""
 

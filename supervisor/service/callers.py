@@ -2,13 +2,12 @@
 
 import hashlib
 
-import attrs
+import msgspec
 
 KEY_PREFIX = "key:"
 
 
-@attrs.frozen
-class Caller:
+class Caller(msgspec.Struct, frozen=True):
     owner: str
     is_admin: bool = False
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-import attrs
+import msgspec
 import trio
 
 from supervisor.config import Limits
@@ -28,8 +28,7 @@ _UNWINDING = 0.05
 _IDLE_ENOUGH = 1
 
 
-@attrs.define(eq=False)
-class Stall:
+class Stall(msgspec.Struct, eq=False):
     """One wait on a client, for whom `size` bytes are held. After `grace` it is stuck."""
 
     size: int
@@ -37,8 +36,8 @@ class Stall:
     is_reply: bool = False
     # The stream that the client is reading, whose output stays in memory for its sake.
     cursor: Cursor | None = None
-    since: float = attrs.field(factory=trio.current_time)
-    scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
+    since: float = msgspec.field(default_factory=trio.current_time)
+    scope: trio.CancelScope = msgspec.field(default_factory=trio.CancelScope)
 
 
 class ClientBuffers:

@@ -17,6 +17,10 @@ T = TypeVar("T")
 Reply = dict[str, Any]
 
 
+# For a class that `arguments` makes.
+operation_arguments = attrs.frozen(field_transformer=checked, eq=False, repr=False)
+
+
 def between(low: int, high: int, default: int | None) -> Any:
     check = attrs.validators.and_(attrs.validators.ge(low), attrs.validators.le(high))
     return attrs.field(default=default, validator=attrs.validators.optional(check))
@@ -29,25 +33,25 @@ def arguments(fields: dict[str, Any], shape: type[T]) -> T:
         raise BadRequest(str(error)) from None
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _Status:
     limit: int = between(0, 10_000, 1000)
     search: str = attrs.field(default="", validator=attrs.validators.max_len(256))
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _List:
     limit: int = between(1, 1000, 50)
     before: int | None = between(0, 2**62, None)
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _Show:
     id: str | None = None
     content: bool = True
 
 
-@attrs.frozen(field_transformer=checked)
+@operation_arguments
 class _Usage:
     by: Literal["user", "upstream", "model", "label"] = "upstream"
     since: float = attrs.field(default=30 * 86400, converter=parse_duration)
@@ -55,8 +59,7 @@ class _Usage:
     every: int | None = between(1, 2**31, None)
 
 
-@attrs.frozen
-class Reports:
+class Reports(msgspec.Struct, frozen=True):
     """For `owner`, who sees what `viewer` does. Methods take a question's `fields` as they came,
     and raise `Refused`."""
 

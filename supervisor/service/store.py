@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
-import attrs
 import msgspec
 
 from supervisor.chunks import Chunk, End
@@ -15,8 +14,7 @@ DAY = 86400
 RATE_WINDOW = 60
 
 
-@attrs.frozen
-class Idempotency:
+class Idempotency(msgspec.Struct, frozen=True):
     """A caller's key, and the fingerprint of the request that came with it."""
 
     key: str
@@ -42,12 +40,11 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     end: End | None = None
 
 
-@attrs.define
-class Standing:
+class Standing(msgspec.Struct):
     """A key's dollars `spent` on each recent day, counted from 1970 in UTC; its `running` streams,
     and the dollars that they have `reserved` beyond what they have spent."""
 
-    spent: dict[int, float] = attrs.Factory(dict)
+    spent: dict[int, float] = {}
     running: int = 0
     reserved: float = 0.0
 

@@ -29,8 +29,7 @@ _ID_LENGTH = 16
 _MAX_KEY = 256
 
 
-@attrs.define
-class Replay:
+class Replay(msgspec.Struct):
     """Reads an ended stream from the store, as a `Cursor` reads a live one."""
 
     _store: Store

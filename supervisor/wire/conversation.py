@@ -10,7 +10,6 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import attrs
 import msgspec
 
 from supervisor.errors import BadRequest
@@ -24,8 +23,7 @@ T = TypeVar("T")
 _LONGEST_PARSED = 1 << 20
 
 
-@attrs.frozen
-class MessagePart:
+class MessagePart(msgspec.Struct, frozen=True):
     """A piece of a message. `kind` is `text`, `image`, `file`, `audio` or an unknown type.
 
     Media has a `url`, and if that is a data URL also its `media_type` and base64 `data`.
@@ -33,7 +31,7 @@ class MessagePart:
 
     kind: str
     where: str
-    source: dict[str, Any] = attrs.Factory(dict)
+    source: dict[str, Any] = {}
     text: str = ""
     url: str = ""
     media_type: str = ""
@@ -48,8 +46,7 @@ class MessagePart:
         return cannot(dialect, what, self.where)
 
 
-@attrs.frozen
-class ToolUse:
+class ToolUse(msgspec.Struct, frozen=True):
     """A tool call that the assistant made earlier. `sent_id` is the id that this server takes."""
 
     id: str
@@ -83,8 +80,7 @@ class Placed(msgspec.Struct):
     after_calls: int = 0
 
 
-@attrs.frozen
-class Turn:
+class Turn(msgspec.Struct, frozen=True):
     """One message. A tool's result has the call that it `answers`."""
 
     role: str
@@ -127,8 +123,7 @@ class Turn:
                 yield state.item
 
 
-@attrs.frozen
-class OfferedTool:
+class OfferedTool(msgspec.Struct, frozen=True):
     name: str
     description: str | None
     parameters: dict[str, Any]
@@ -141,8 +136,7 @@ class OfferedTool:
         return {"name": self.name, **described, parameters_key: self.parameters}
 
 
-@attrs.frozen
-class Conversation:
+class Conversation(msgspec.Struct, frozen=True):
     """`choice` is `auto`, `none`, `required` or None; `forced` names the one required tool."""
 
     turns: list[Turn]
@@ -151,15 +145,14 @@ class Conversation:
     forced: str | None
 
 
-@attrs.define
-class _EarlierCalls:
+class _EarlierCalls(msgspec.Struct):
     """The calls of a history so far. An id depends only on what came before it, so it is the
     same in every turn."""
 
     _rule: IdRule
     # By the id that was given, the calls of the last turn to use it; the unanswered ones first.
-    _by_id: dict[str, deque[ToolUse]] = attrs.Factory(dict)
-    _uses: Counter[str] = attrs.Factory(Counter)
+    _by_id: dict[str, deque[ToolUse]] = {}
+    _uses: Counter[str] = msgspec.field(default_factory=Counter)
 
     def add(self, uses: list[ToolUse]) -> None:
         self._by_id |= {use.id: deque() for use in uses}
@@ -283,5 +276,5 @@ def _part(source: dict[str, Any], where: str) -> MessagePart:
         case _:
             return MessagePart(f"{kind!r}", where, source)
     if inline := DATA_URL.match(part.url):
-        return attrs.evolve(part, media_type=inline[1], data=part.url[inline.end() :])
+        return msgspec.structs.replace(part, media_type=inline[1], data=part.url[inline.end() :])
     return part

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from urllib.parse import parse_qs, urlsplit, urlunsplit
 
 import attrs
+import msgspec
 
 from supervisor.wire.dialect import Call
 
@@ -21,8 +22,7 @@ _AZURE_SERVERLESS = ("models.ai.azure.com", "inference.ai.azure.com")
 _AZURE_VERSION = "2025-04-01-preview"
 
 
-@attrs.frozen
-class IdRule:
+class IdRule(msgspec.Struct, frozen=True):
     """The ids of tool calls that a server takes, and how long to make one that it would not."""
 
     pattern: str = r"(?s).*"
@@ -34,15 +34,14 @@ class IdRule:
 ANY_ID = IdRule()
 
 
-@attrs.frozen(kw_only=True)
-class HostRules:
+class HostRules(msgspec.Struct, frozen=True, kw_only=True):
     takes_stream_options: bool = True
     token_limit: str = "max_tokens"
     ids: IdRule = ANY_ID
     # The hints and sampling params that it rejects.
     lacks: tuple[str, ...] = ()
     # Params that go by another name.
-    renames: Mapping[str, str] = attrs.Factory(dict)
+    renames: Mapping[str, str] = {}
     # With tools, every assistant turn must have `reasoning_content`.
     wants_reasoning: bool = False
     prefill_path: str | None = None
@@ -78,7 +77,7 @@ _BY_DOMAIN = {
 def host_of(url: str, model: str = "") -> HostRules:
     is_mistral = _MISTRAL_MODEL.search(f"{model} {urlsplit(url).path}")
     if is_mistral and (_is_azure(url) or _is_at(url, _AZURE_SERVERLESS)):
-        return attrs.evolve(_MISTRAL, renames={})
+        return msgspec.structs.replace(_MISTRAL, renames={})
     if (version := _api_version(url)) and version < "2024-09":
         return _OLD_AZURE
     if _is_azure(url):
@@ -86,10 +85,10 @@ def host_of(url: str, model: str = "") -> HostRules:
     host = next((host for domains, host in _BY_DOMAIN.items() if _is_at(url, domains)), HostRules())
     # A model's own limits hold behind any server or gateway.
     if is_mistral:
-        return attrs.evolve(host, ids=_MISTRAL_IDS)
+        return msgspec.structs.replace(host, ids=_MISTRAL_IDS)
     if _REASONING_MODEL.match(model):
-        host = attrs.evolve(host, token_limit=_OPENAI.token_limit)
-    return attrs.evolve(host, ids=_OPENAI.ids) if _OPENAI_MODEL.match(model) else host
+        host = msgspec.structs.replace(host, token_limit=_OPENAI.token_limit)
+    return msgspec.structs.replace(host, ids=_OPENAI.ids) if _OPENAI_MODEL.match(model) else host
 
 
 def names_deployment(url: str) -> bool:

@@ -48,7 +48,7 @@ class _Counts(Protocol):
     def counted(self) -> Usage: ...
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Expected:
     """What the request says about its reply. `echo` is given only for a continuation."""
 
@@ -60,7 +60,7 @@ class Expected:
     may_be_empty: bool = False
     has_stop: bool = False
     # What is in the closed think block that the request ended with, if it did.
-    thoughts: str = attrs.field(default="", repr=False)
+    thoughts: str = ""
 
 
 class ReplyBuilder:

@@ -3,6 +3,7 @@
 import math
 
 import attrs
+import msgspec
 
 from supervisor.chunks import Packed
 
@@ -10,8 +11,7 @@ from supervisor.chunks import Packed
 Tapped = tuple[bytes, bytes, list[Packed]]
 
 
-@attrs.define(eq=False)
-class TappedAttempt:
+class TappedAttempt(msgspec.Struct, eq=False):
     """One attempt. It has `events` if they are in the door's own format, and can be passed on."""
 
     upstream: str
@@ -24,7 +24,7 @@ class TappedAttempt:
     retries: int = 0
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Tap:
     """The stream writes to this, always before the chunks that it concerns, and the door reads."""
 
@@ -35,7 +35,7 @@ class Tap:
     # The attempts that brought content or completed. Any other was never there, for the client.
     sources: list[TappedAttempt] = attrs.Factory(list)
     # The request, as the stream keeps it.
-    request: bytes = attrs.field(default=b"", repr=False)
+    request: bytes = b""
     # Of the failure that ended the stream: the provider's own code, and the wait that it asked for.
     code: str | None = None
     wait: float | None = None

@@ -17,7 +17,7 @@ import secrets
 from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
-import attrs
+import msgspec
 
 from supervisor.structure import punctuation
 from supervisor.wire.failures import too_many
@@ -36,8 +36,7 @@ _MOST_CALLS = 4096
 _MOST_AT_ONCE = 1 << 18
 
 
-@attrs.define(eq=False)
-class Draft:
+class Draft(msgspec.Struct, eq=False):
     """A call in progress. `index` counts from 0, whatever the provider's own `key` does.
 
     `id` differs from `given_id` if the provider gave none, or gave one twice.
@@ -51,10 +50,10 @@ class Draft:
     # Whether its name came again after its arguments, as the next call's would.
     named_again: bool = False
     placeholder: str = ""
-    fragments: list[str] = attrs.Factory(list)
+    fragments: list[str] = []
     size: int = 0
     # The numbers of the fragments that began by stating all the arguments so far again.
-    _restated: list[int] = attrs.Factory(list)
+    _restated: list[int] = []
     _half: str = ""
     _scanned: int = 0
     _unscanned_size: int = 0
