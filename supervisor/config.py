@@ -1,5 +1,6 @@
 """The configuration, as values, and its strict loading from TOML."""
 
+import contextlib
 import fnmatch
 import itertools
 import os
@@ -332,9 +333,60 @@ class KeyConfig:
             raise Invalid("needs a token: set one of sha256, token_env, token_file or credential")
 
 
+_HOST = r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[1-9][0-9]{0,4})?"
+
+
+def _store_url(value: str) -> str:
+    login, socket = r"([^/?#@\[\]\s]*@)?", r"/[^?#\0]+(\?db=[0-9]+)?"
+    shape = rf"rediss?://{login}{_HOST}(/[0-9]*)?|unix://{login}{socket}"
+    with contextlib.suppress(ValueError):
+        if re.fullmatch(shape, expect(value, str), re.ASCII) and urlsplit(value).port != 0:
+            return value
+    raise Invalid("expected a URL such as redis://10.0.0.5:6379/0, rediss://… or unix:///path")
+
+
+def _sentinels(value: Sequence[str]) -> tuple[str, ...]:
+    for address in (addresses := names(value)):
+        if not (found := re.fullmatch(_HOST, address)) or int((found[2] or ":1")[1:]) > 65535:
+            raise Invalid('expected addresses such as "10.0.0.5:26379"')
+    return addresses
+
+
+@attrs.frozen(kw_only=True, field_transformer=checked)
+class ClusterConfig:
+    """With `sentinels`, the host in `url` is the name by which they know the primary."""
+
+    url: str = attrs.field(converter=_store_url, repr=_shown)
+    password_env: str | None = attrs.field(default=None, repr=False)
+    password_file: Path | None = attrs.field(default=None, converter=_path)
+    credential: str | None = None
+    ca_file: Path | None = attrs.field(default=None, converter=_path)
+    sentinels: tuple[str, ...] = attrs.field(default=(), converter=_sentinels)
+    sentinel_login: bool = False
+    name: str = "streamsup"
+    lease: float = attrs.field(default=10.0, converter=parse_duration)
+
+    def __attrs_post_init__(self) -> None:
+        url = urlsplit(self.url)
+        sources = (url.password, self.password_env, self.password_file, self.credential)
+        if sum(source is not None for source in sources) > 1:
+            raise Invalid(
+                "give the password one way only: password_env, password_file, credential or in url"
+            )
+        if self.sentinels and (url.scheme == "unix" or url.port):
+            raise Invalid("with sentinels, name their primary, as in redis://mymaster/0", "url")
+        if self.ca_file and url.scheme != "rediss":
+            raise Invalid("needs a url that starts with rediss://", "ca_file")
+        if not KEY_NAME.fullmatch(self.name):
+            raise Invalid(f"a name has {KEY_NAME_RULE}", "name")
+        if not 1 <= self.lease <= 3600:
+            raise Invalid("must be from a second to an hour", "lease")
+
+
 @attrs.frozen(kw_only=True, field_transformer=checked)
 class Config:
-    """Everything a supervisor needs. `daemon`, `journal`, `http` and `keys` are the daemon's."""
+    """Everything a supervisor needs. `daemon`, `journal`, `http`, `keys` and `cluster` are the
+    daemon's."""
 
     upstreams: dict[str, Upstream]
     default: str | None = None
@@ -346,6 +398,7 @@ class Config:
     sinks: dict[str, SinkConfig] = attrs.field(factory=dict)
     http: HttpConfig | None = None
     keys: dict[str, KeyConfig] = attrs.field(factory=dict)
+    cluster: ClusterConfig | None = None
 
     def __attrs_post_init__(self) -> None:
         if not self.upstreams:
@@ -414,6 +467,7 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
         upstreams={name: anchored(upstream) for name, upstream in config.upstreams.items()},
         daemon=anchored(config.daemon),
         http=config.http and anchored(config.http),
+        cluster=config.cluster and anchored(config.cluster),
         keys={name: anchored(key) for name, key in config.keys.items()},
     )
 
@@ -449,6 +503,6 @@ def read_secret(
     else:
         return None
     if not secret.strip():
-        what = "key" if owner.startswith("upstreams.") else "token"
+        what = {"upstreams": "key", "cluster": "password"}.get(owner.partition(".")[0], "token")
         raise ConfigError(f"{owner}: no {what}: {missing}")
     return secret.strip()

@@ -9,6 +9,7 @@ import pytest
 import trio
 import trustme
 
+from tests.harness.cluster import SERVER, Cluster, Valkey, kill
 from tests.harness.daemon import Daemon
 
 
@@ -40,6 +41,34 @@ async def daemon(home):
             with trio.CancelScope(shield=True):
                 await daemon.stop(signal.SIGKILL)
     assert "Traceback" not in daemon.log, daemon.log
+
+
+@pytest.fixture
+def has_valkey():
+    if SERVER is None:
+        lack = "neither valkey-server nor redis-server is installed"
+        (pytest.fail if os.environ.get("STREAMSUP_TEST_ALL") else pytest.skip)(lack)
+
+
+@pytest.fixture
+async def valkey(has_valkey, home):
+    valkey = Valkey(home / "valkey")
+    try:
+        yield await valkey.start()
+    finally:
+        await kill(valkey.process)
+
+
+@pytest.fixture
+async def cluster(home, valkey):
+    """No daemon is started yet. The test fails if any logs a traceback."""
+    cluster = Cluster(home, valkey)
+    try:
+        yield cluster
+    finally:
+        await cluster.close()
+    for daemon in cluster.daemons:
+        assert "Traceback" not in daemon.log, daemon.log
 
 
 @pytest.fixture(scope="session")

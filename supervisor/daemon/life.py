@@ -13,12 +13,13 @@ import attrs
 import msgspec
 import trio
 
-from supervisor.config import Config, HttpConfig, load_config
+from supervisor.config import ClusterConfig, Config, HttpConfig, load_config
 from supervisor.control.server import ControlServer
 from supervisor.core.background import open_background
 from supervisor.core.records import Ended
 from supervisor.core.supervisor import Supervisor
 from supervisor.core.tracing import Tracer, applications_tracer
+from supervisor.daemon.cluster_settings import check_cluster
 from supervisor.daemon.http_settings import check_http
 from supervisor.daemon.marks import update_marks
 from supervisor.daemon.systemd import Notifier
@@ -30,6 +31,7 @@ from supervisor.service.callers import owner_of
 from supervisor.service.streams import StreamService
 
 if TYPE_CHECKING:
+    from supervisor.cluster.node import Node
     from supervisor.daemon.door import Door
 
 logger = logging.getLogger("supervisor.daemon")
@@ -57,11 +59,12 @@ async def serve(launch: Launch) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with (
             _open_tracer(launch.traces) as tracer,
+            _open_node(config.cluster) as node,
             open_journal(launch.state_dir, config.journal) as journal,
             open_supervisor(config) as supervisor,
             open_background() as background,
         ):
-            daemon = Daemon(launch, supervisor, journal)
+            daemon = Daemon(launch, supervisor, journal, node)
             await daemon.apply(config)
             supervisor.subscribe(launch.log_stream)
             supervisor.trace_with(tracer)
@@ -85,7 +88,10 @@ async def serve(launch: Launch) -> None:
 
 
 class Daemon:
-    def __init__(self, launch: Launch, supervisor: Supervisor, journal: Journal) -> None:
+    def __init__(
+        self, launch: Launch, supervisor: Supervisor, journal: Journal, node: "Node | None"
+    ) -> None:
+        self.node = node
         self._launch = launch
         self._supervisor = supervisor
         self._journal = journal
@@ -178,6 +184,18 @@ def _open_door(launch: Launch, streams: StreamService) -> "Door | None":
     return Door(streams, launch.http_listener, launch.state_dir)
 
 
+def _open_node(
+    cluster: ClusterConfig | None,
+) -> "contextlib.AbstractAsyncContextManager[Node | None]":
+    if cluster is None:
+        return contextlib.nullcontext()
+    password = check_cluster(cluster)
+    # Here, as it needs the optional extra.
+    from supervisor.cluster.node import open_node
+
+    return open_node(cluster, password)
+
+
 def _open_tracer(settings: TraceSettings | None) -> contextlib.AbstractAsyncContextManager[Tracer]:
     if settings is None:
         return contextlib.nullcontext(applications_tracer)
@@ -192,4 +210,5 @@ def _fixed_settings(config: Config) -> dict[str, object]:
         "daemon.socket": config.daemon.socket,
         "daemon.state_dir": config.daemon.state_dir,
         "http.listen": config.http and config.http.listen,
+        "cluster": config.cluster,
     }

@@ -21,6 +21,7 @@ from supervisor.cli.outcomes import outcome_of, probe_fields
 from supervisor.cli.terminal import note, one_line, print_json, print_text
 from supervisor.config import Config, load_config, public_url
 from supervisor.core.endpoint import Endpoint, Endpoints
+from supervisor.daemon.cluster_settings import check_cluster
 from supervisor.daemon.http_settings import check_http
 from supervisor.daemon.trace_settings import read_trace_settings
 from supervisor.errors import ConfigError, Refused
@@ -94,6 +95,8 @@ def _tests(config: Config, socket: Path | None) -> Iterator[Callable[[], object]
         else:
             yield partial(_check_writable, f"sinks.{name}", state_dir / sink.path, directory=False)
     yield partial(check_http, config)
+    if config.cluster:
+        yield partial(check_cluster, config.cluster)
 
 
 def _check_traces() -> None:

@@ -1,0 +1,1 @@
+from tests.daemon.scripted import mock  # noqa: F401
