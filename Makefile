@@ -47,14 +47,17 @@ lint: $(VENV)/.installed-lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+# The peers are third-party code too. They also get none of the environment.
+MEASURE := $(ISOLATED) env -i PATH="$$PATH" ROUNDS=$(ROUNDS) $(BENCH)/bin/python -m
+
 # ONLY="burst paced" picks scenarios, and AGAINST=main compares with a git revision instead of
 # the peers. Run these with nothing else busy.
 bench: $(BENCH)/.installed $(if $(AGAINST),,$(LITELLM)/.installed $(GATEWAYS)/.installed)
-	$(BENCH)/bin/python -m bench $(if $(AGAINST),--against '$(AGAINST)') $(ONLY)
+	$(MEASURE) bench $(if $(AGAINST),--against '$(AGAINST)') $(ONLY)
 
-faults: $(BENCH)/.installed $(LITELLM)/.installed
-	$(BENCH)/bin/python -m bench.faults
-	$(BENCH)/bin/python -m bench.queue_faults
+faults: $(BENCH)/.installed $(LITELLM)/.installed $(GATEWAYS)/.installed
+	$(MEASURE) bench.faults
+	$(MEASURE) bench.queue_faults
 
 # A count, or a range such as SEEDS=17-17 to play one again.
 SEEDS ?= 10000

@@ -2,13 +2,14 @@
 
 import argparse
 import importlib.metadata
-import os
 import platform
-import subprocess
 import sys
+import time
+import traceback
 
 from bench import against, chart, gateways, library, scheduling, service, teams
-from bench.rig import LITELLM, ROOT, open_rig
+from bench.isolation import run
+from bench.rig import LITELLM, ROOT, Lacking, export, open_rig
 from bench.table import Table
 
 scenarios = {
@@ -23,31 +24,57 @@ options = parser.parse_args()
 if unknown := set(options.only) - set(scenarios):
     sys.exit(f"no such scenario: {', '.join(unknown)}; choose from {', '.join(scenarios)}")
 chosen = [scenarios[name] for name in options.only or scenarios]
+failed = []
 
-if options.against:
-    against.compare(options.against, chosen)
-    sys.exit()
 
-if gateways.gateways in chosen and not gateways.has_only_loopback():
-    argv = gateways.in_isolation([sys.executable, "-m", "bench", *sys.argv[1:]])
-    os.execvp(argv[0], argv)
-
-packages = ("trio", "httpx", "msgspec", "openai", "anthropic", "aiohttp", "uvloop", "llm")
-versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
-ask = "import importlib.metadata as m, sys; print(sys.argv[1], m.version(sys.argv[1]))"
-for name, python in [
-    ("litellm", LITELLM.with_name("python")),
-    ("tensorzero", gateways.GATEWAYS / "python"),
-    ("vllm-router", gateways.GATEWAYS / "python"),
-]:
-    if python.exists():
-        versions.append(subprocess.check_output([python, "-c", ask, name], text=True).strip())
-print(f"Python {platform.python_version()}", *versions, sep=", ")
-
-table = Table()
-with open_rig() as rig:
+def for_each_scenario(play):
     for scenario in chosen:
-        scenario(rig.measuring(ROOT), table)
-print(f"\nTargets missed: {len(table.missed)}", *table.missed, sep="\n  ")
-if not options.only:
-    (ROOT / "docs/performance.svg").write_text(chart.draw(table.figures))
+        began, outcome = time.monotonic(), "took"
+        try:
+            play(scenario)
+        except Lacking:
+            outcome = "is left out, as a revision lacks what it measures, after"
+        except Exception:
+            # The scenarios that follow are still worth their time.
+            traceback.print_exc()
+            failed.append(scenario.__name__)
+            outcome = "FAILED after"
+        print(f"\n[{scenario.__name__} {outcome} {time.monotonic() - began:.0f} s]", flush=True)
+
+
+def beside_revision(rig, revision):
+    old_code, worse = export(revision), []
+    print(f"The working tree in {ROOT}, against {revision} in {old_code}")
+    with rig.sharing() as shared:
+        rigs = shared.measuring(old_code), shared.measuring(ROOT)
+        for_each_scenario(lambda each: worse.extend(against.compare(each, revision, rigs)))
+    print(f"\nRows more than {against.TOLERANCE:.0%} worse: {len(worse)}", *worse, sep="\n  ")
+
+
+def beside_peers(rig):
+    packages = ("trio", "httpx", "msgspec", "openai", "anthropic", "aiohttp", "uvloop", "llm")
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
+    ask = "import importlib.metadata as m, sys; print(sys.argv[1], m.version(sys.argv[1]))"
+    for name, python in [
+        ("litellm", LITELLM.with_name("python")),
+        ("tensorzero", gateways.GATEWAYS / "python"),
+        ("vllm-router", gateways.GATEWAYS / "python"),
+    ]:
+        if python.exists():
+            versions.append(run(python, "-c", ask, name)[0].strip())
+    print(f"Python {platform.python_version()}", *versions, sep=", ")
+
+    rig, table = rig.measuring(ROOT), Table()
+    for_each_scenario(lambda scenario: scenario(rig, table))
+    print(f"\nTargets missed: {len(table.missed)}", *table.missed, sep="\n  ")
+    if not (options.only or failed):
+        (ROOT / "docs/performance.svg").write_text(chart.draw(table.figures))
+
+
+with open_rig() as rig:
+    if options.against:
+        beside_revision(rig, options.against)
+    else:
+        beside_peers(rig)
+if failed:
+    sys.exit(f"failed: {', '.join(failed)}")

@@ -1,37 +1,57 @@
-"""The working tree beside an earlier revision, in the same run."""
+"""The working tree beside an earlier revision.
+
+A scenario runs for both at once, in two threads that meet at each sample.
+"""
 
 import collections
+import contextlib
+import functools
 import math
 import statistics
-import time
+import threading
 
-from bench import scheduling
-from bench.library import CAPACITY, aio, guard, sync
-from bench.rig import ROOT, export, open_rig
-from bench.table import ROUNDS, Table
+from bench.library import CAPACITY
+from bench.rig import Lacking
+from bench.table import Table, at_once
 
 TOLERANCE = 0.05
 
-# A difference that small needs many rounds to show, so a quick scenario gets more of them.
-MOST_ROUNDS = 5 * ROUNDS
-SECONDS = 30 * ROUNDS
 
-
-class Samples(Table):
-    """Takes one sample of each of our rows whenever a scenario runs, and prints nothing."""
+class Side(Table):
+    """Keeps one revision's samples of our rows, and prints nothing."""
 
     has_peers = False
-    rounds = 1
 
-    def __init__(self):
-        self.tables = collections.defaultdict(lambda: collections.defaultdict(list))
+    def __init__(self, number, meeting, ended):
+        self.tables = {}
+        self._number, self._meeting, self._ended, self._taken = number, meeting, ended, 0
 
-    def compare(self, title, unit, contenders, rounds=None):
-        return super().compare(title, unit, self.wanted(contenders), self.rounds)
+    def play(self, scenario, rig):
+        # The meeting breaks when the other side fails, and that side says why.
+        with contextlib.suppress(threading.BrokenBarrierError):
+            try:
+                scenario(rig, self)
+            except BaseException:
+                self._meeting.abort()
+                raise
+            self._ended.set()
+            self._meeting.wait()
+
+    def take(self, measure, *, alone=False):
+        self._meeting.wait()
+        if self._ended.is_set():
+            raise Lacking
+        # AB BA BA AB…, so that neither goes first more often, whatever the number of rows.
+        own_turn = (self._number + self._taken.bit_count()) % 2 if alone else 0
+        self._taken += 1
+        for turn in (0, 1):
+            if turn == own_turn:
+                sample = measure()
+            self._meeting.wait()
+        return sample
 
     def show(self, title, unit, samples):
-        for name, values in samples.items():
-            self.tables[title, unit][name] += values
+        self.tables[title, unit] = samples
         # Scenarios go on to work out their targets, for which no figure is needed here.
         return collections.defaultdict(lambda: math.nan, dict.fromkeys(samples, math.nan))
 
@@ -39,43 +59,22 @@ class Samples(Table):
         """Targets are judged beside the peers."""
 
 
-def compare(revision, scenarios):
-    old_code, worse = export(revision), []
-    print(f"The working tree in {ROOT}, against {revision} in {old_code}")
-    with open_rig() as rig:
-        rigs = rig.measuring(old_code), rig.measuring(ROOT)
-        for scenario in scenarios:
-            if (scenario in (*scheduling.SCENARIOS, guard) and not rigs[0].has_replicas()) or (
-                scenario in (aio, sync) and not (old_code / "supervisor/bridge.py").exists()
-            ):
-                print(f"\nLeft out: {scenario.__name__}, as {revision} lacks what it measures")
-                continue
-            old, new = take_turns(scenario, rigs)
-            for (title, unit), rows in new.tables.items():
-                print(f"\n{title} ({unit})\n  {'':<30}{revision:>28.26}{'working tree':>28}  ratio")
-                for name, values in rows.items():
-                    before = old.tables[title, unit][name]
-                    ratio = ratio_of(statistics.median(values), statistics.median(before))
-                    loss = 1 - ratio if title == CAPACITY else ratio - 1
-                    verdict = "WORSE" if loss > TOLERANCE else "ok"
-                    figures = f"{summary(before):>28}{summary(values):>28}"
-                    print(f"  {name:<30}{figures}{ratio:>7.3f}  {verdict}", flush=True)
-                    if loss > TOLERANCE:
-                        worse.append(f"{title} ({unit}), {name}: {ratio:.3f}")
-    print(f"\nRows more than {TOLERANCE:.0%} worse: {len(worse)}", *worse, sep="\n  ")
-
-
-def take_turns(scenario, rigs):
-    samples = [Samples() for _ in rigs]
-    turns, deadline = list(zip(rigs, samples, strict=True)), time.monotonic() + SECONDS
-    for done in range(MOST_ROUNDS):
-        if done >= ROUNDS and time.monotonic() > deadline:
-            break
-        for rig, table in turns:
-            scenario(rig, table)
-        # So that neither always goes first.
-        turns.reverse()
-    return samples
+def compare(scenario, revision, rigs):
+    """Print the scenario's rows for the old and the new rig, and return those that got worse."""
+    meeting, ended, worse = threading.Barrier(2), threading.Event(), []
+    old, new = sides = [Side(number, meeting, ended) for number in (0, 1)]
+    at_once([functools.partial(s.play, scenario, r) for s, r in zip(sides, rigs, strict=True)])
+    for (title, unit), rows in old.tables.items():
+        print(f"\n{title} ({unit})\n  {'':<30}{revision:>28.26}{'working tree':>28}  ratio")
+        for name, before in rows.items():
+            after = new.tables[title, unit][name]
+            ratio = statistics.median(map(ratio_of, after, before))
+            loss = 1 - ratio if title == CAPACITY else ratio - 1
+            verdict = "WORSE" if loss > TOLERANCE else "ok"
+            print(f"  {name:<30}{summary(before):>28}{summary(after):>28}{ratio:>7.3f}  {verdict}")
+            if loss > TOLERANCE:
+                worse.append(f"{title} ({unit}), {name}: {ratio:.3f}")
+    return worse
 
 
 def ratio_of(new, old):

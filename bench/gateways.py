@@ -5,14 +5,12 @@ import dataclasses
 import json
 import socket
 import subprocess
-import sys
 
-import httpx
 import psutil
 
+from bench.isolation import running
 from bench.library import burst_load, paced_load
 from bench.load import Load
-from bench.peers import AUTH
 from bench.rig import ROOT, Server, free_port, wait_until
 
 GATEWAYS = ROOT / ".cache/gateways/bin"
@@ -40,34 +38,13 @@ api_key_location = "none"
 """
 
 
-def has_only_loopback():
-    return [name for name, status in psutil.net_if_stats().items() if status.isup] == ["lo"]
-
-
-def in_isolation(argv):
-    return ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *argv]
-
-
 @contextlib.contextmanager
-def stranger(rig, *argv, **options):
-    """Somebody else's program gets no environment, and no way off the machine."""
-    if not has_only_loopback():
-        sys.exit("the other gateways are run only in a network namespace that has just loopback")
-    with subprocess.Popen(
-        argv, env={}, cwd=rig.home, stdout=subprocess.DEVNULL, text=True, **options
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextlib.contextmanager
-def tensorzero(rig):
-    config = rig.home / "tensorzero.toml"
-    config.write_text(TENSORZERO_CONFIG.format(url=json.dumps(f"{rig.url}/v1")))
+def tensorzero(home, url, settings="", core=None):
+    config = home / "tensorzero.toml"
+    config.write_text(TENSORZERO_CONFIG.format(url=json.dumps(f"{url}/v1")) + settings)
     argv = GATEWAYS / "python", "-c", TENSORZERO, config
-    with stranger(rig, *argv, stderr=subprocess.PIPE) as process:
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with running(*argv, cwd=home, core=core, **pipes) as process:
         if not (url := process.stderr.readline().strip()).startswith("http://"):
             raise RuntimeError(f"TensorZero did not start: {url}\n{process.stderr.read()}")
         yield Server(psutil.Process(process.pid), 0, url.removesuffix("/v1"))
@@ -86,7 +63,8 @@ def vllm_router(rig):
         "log-level": "error",
     }
     argv = (f"--{name}={value}" for name, value in options.items())
-    with stranger(rig, GATEWAYS / "vllm-router", *argv) as process:
+    where = {"cwd": rig.home, "core": rig.core, "stdout": subprocess.DEVNULL}
+    with running(GATEWAYS / "vllm-router", *argv, **where) as process:
         wait_until(lambda: socket.create_connection(("127.0.0.1", port)).close(), process)
         yield Server(psutil.Process(process.pid), 0, f"http://127.0.0.1:{port}")
 
@@ -94,7 +72,7 @@ def vllm_router(rig):
 def loads(rig):
     """Each with its unit, and the most that we may take of TensorZero's CPU."""
     return {
-        "paced": (dataclasses.replace(paced_load(rig), streams=300), "chunk", 1),
+        "paced": (paced_load(rig, 300), "chunk", 1),
         "20 events": (Load(rig.url, events=20, requests=500), "request", 1),
         "burst": (dataclasses.replace(burst_load(rig), requests=3), "chunk", 0.25),
         "1 MB request": (Load(rig.url, events=20, requests=30, turns=250), "request", None),
@@ -116,16 +94,21 @@ def cost(rig, server, load, unit, **changes):
 
 
 def gateways(rig, table):
-    with contextlib.ExitStack() as stack:
-        starters = table.wanted({"TensorZero": tensorzero, "vllm-router": vllm_router})
-        peers = {name: stack.enter_context(start(rig)) for name, start in starters.items()}
-        ours = stack.enter_context(rig.daemon(http=True))
+    with rig.sharing() as rig, contextlib.ExitStack() as stack:
+        starters = {
+            "chat door": rig.daemon(http=True),
+            "TensorZero": tensorzero(rig.home, rig.url, core=rig.core),
+            "vllm-router": vllm_router(rig),
+        }
+        servers = {name: stack.enter_context(each) for name, each in table.wanted(starters).items()}
+        models = {"TensorZero": "tensorzero::model_name::m"}
         for name, (load, unit, most) in loads(rig).items():
-            contenders = {"chat door": cost(rig, ours, load, unit)}
-            for peer, server in peers.items():
-                model = "tensorzero::model_name::m" if peer == "TensorZero" else "m"
-                contenders[peer] = cost(rig, server, load, unit, model=model)
-            got = table.compare(f"Gateways, {name}", f"µs of CPU per {unit}", contenders)
+            contenders = {
+                which: cost(rig, server, load, unit, model=models.get(which, "m"))
+                for which, server in servers.items()
+            }
+            title = f"Gateways, {name}", f"µs of CPU per {unit}"
+            got = table.compare(*title, contenders, together=bool(load.rate))
             if most:
                 share = got["chat door"] / got["TensorZero"]
                 table.target(f"{name}, share of TensorZero's CPU", share, most=most)
@@ -133,18 +116,23 @@ def gateways(rig, table):
 
 def agent_doors(rig, table):
     """The upstream `m` speaks the chat format, so these doors have to translate for it."""
+    rig.needs("gateway/doors.py")
     doors = {"Messages": "anthropic", "Responses": "openai-responses"}
-    with rig.daemon(http=True, dialects=doors.values()) as ours:
-        if httpx.post(f"{ours.url}/v1/messages", headers=AUTH, trust_env=False).status_code == 404:
-            print("\nLeft out: agent_doors, as this revision has no such doors")
-            return
+    with (
+        rig.sharing() as rig,
+        rig.daemon(http=True, dialects=doors.values()) as passing,
+        rig.daemon(http=True) as translating,
+    ):
         for name, (load, unit, _) in loads(rig).items():
-            contenders = {
-                f"{door}, {how}": cost(rig, ours, load, unit, dialect=dialect, model=model)
-                for door, dialect in doors.items()
-                for how, model in [("passed through", dialect), ("translated", "m")]
-            }
-            table.compare(f"Agents' doors, {name}", f"µs of CPU per {unit}", contenders)
+            for door, dialect in doors.items():
+                contenders = {
+                    "passed through": cost(
+                        rig, passing, load, unit, dialect=dialect, model=dialect
+                    ),
+                    "translated": cost(rig, translating, load, unit, dialect=dialect),
+                }
+                title = f"{door} door, {name}", f"µs of CPU per {unit}"
+                table.compare(*title, contenders, together=True)
 
 
 SCENARIOS = (gateways, agent_doors)

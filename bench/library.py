@@ -2,8 +2,12 @@
 
 import dataclasses
 import functools
+import math
 
 from bench.load import Load
+
+# Few enough for three contenders to keep up on one core.
+SHARED_STREAMS = 120
 
 CAPACITY = "Most streams at 50 events a second"
 CPU = "µs of CPU per event"
@@ -21,18 +25,18 @@ def cost(rig, reader, load, **changes):
 
 
 def burst_load(rig):
-    return Load(rig.url, streams=4, events=10_000)
+    # Two bursts are compared at the same moment only if they last long enough to overlap.
+    return Load(rig.url, streams=4, events=10_000, requests=5 if rig.is_shared else 1)
 
 
-def paced_load(rig):
-    return Load(rig.url, streams=400, events=250, rate=50)
+def paced_load(rig, streams=400):
+    return Load(rig.url, streams=SHARED_STREAMS if rig.is_shared else streams, events=250, rate=50)
 
 
 def burst(rig, table):
     readers = READERS | {"stream-supervisor, batches()": "ours.batches"}
-    got = table.compare(
-        "Burst", CPU, {n: cost(rig, r, burst_load(rig)) for n, r in readers.items()}, rounds=9
-    )
+    contenders = {n: cost(rig, r, burst_load(rig)) for n, r in readers.items()}
+    got = table.compare("Burst", CPU, contenders, rounds=3 * table.rounds)
     table.target(
         "burst, times better than the SDK", got["openai SDK"] / got["stream-supervisor"], least=15
     )
@@ -42,18 +46,24 @@ def burst(rig, table):
 
 def texts(rig, table):
     """Other texts than the twelve ASCII characters of every other row."""
-    for name, changes in [("Chinese", {"size": 16, "cjk": 1}), ("4 KB events", {"size": 4000})]:
+    for name, changes, least in [
+        ("Chinese", {"size": 16, "cjk": 1}, 15),
+        ("4 KB events", {"size": 4000}, 7),
+    ]:
         contenders = {n: cost(rig, r, burst_load(rig), **changes) for n, r in READERS.items()}
-        table.compare(f"Burst, {name}", CPU, contenders)
+        got = table.compare(f"Burst, {name}", CPU, contenders)
+        ratio = got["openai SDK"] / got["stream-supervisor"]
+        table.target(f"{name}, times better than the SDK", ratio, least=least)
 
 
 def guard(rig, table):
+    rig.needs("wire/loops.py")
     for name, changes in [("12 characters", {}), ("4 KB", {"size": 4000})]:
         contenders = {
             state: cost(rig, "ours.chunks", burst_load(rig), guard=state == "on", **changes)
             for state in ("on", "off")
         }
-        got = table.compare(f"The loop guard, events of {name}", CPU, contenders, rounds=9)
+        got = table.compare(f"The loop guard, events of {name}", CPU, contenders, 3 * table.rounds)
         table.target(f"guard on over off, {name}", got["on"] / got["off"], most=1.05)
 
 
@@ -71,13 +81,13 @@ def paced(rig, table):
         contenders = {n: cost(rig, r, paced_load(rig), **where) for n, r in READERS.items()}
         got = table.compare(f"Paced, {name}", CPU, contenders)
         ratio = got["openai SDK"] / got["stream-supervisor"]
-        table.target(f"paced over {name}, times better than the SDK", ratio, least=2)
+        table.target(f"paced over {name}, times better than the SDK", ratio, least=2.5)
 
 
 def aio(rig, table):
     loads = [
         ("burst", burst_load(rig), 12),
-        ("300 paced streams", Load(rig.url, streams=300, events=250, rate=50), 2.5),
+        ("paced", paced_load(rig, 300), 2.5),
     ]
     bridge(rig, table, "aio", "peers", "On uvloop", loads)
 
@@ -92,6 +102,7 @@ def sync(rig, table):
 
 def bridge(rig, table, ours, module, title, loads):
     """`module` has a reader for the bridge, and one for the SDK of the same kind."""
+    rig.needs("bridge.py")
     readers = {f"supervisor.{ours}": f"{module}.{ours}", "openai SDK": f"{module}.openai_sdk"}
     for name, load, least in loads:
         contenders = {n: cost(rig, r, load) for n, r in readers.items()}
@@ -109,8 +120,22 @@ def short(rig, table):
     table.target(
         "short requests, times better than the SDK",
         got["openai SDK"] / got["stream-supervisor"],
-        least=4,
+        least=5,
     )
+
+
+def highest(passes, number, step):
+    """The highest number that passes, to within 5%."""
+    low, high = 0, math.inf
+    while high > max(low * 1.05, low + 1):
+        low, high = (number, high) if passes(number) else (low, number)
+        if high == math.inf:
+            number = math.ceil(low * step)
+        else:
+            number = round((low * high) ** 0.5) if low else math.floor(high / step)
+        if not number:
+            break
+    return low
 
 
 def capacity(rig, table):
@@ -125,24 +150,26 @@ def capacity(rig, table):
                 return False
             return report["p99_ms"] < 50
 
-        low, high = 50, 6400
-        while high / low > 1.09:
-            middle = round((low * high) ** 0.5)
-            low, high = (middle, high) if keeps_up(middle) else (low, middle)
-        return low
+        # The first round searches widely, and each of the others starts from the last one's answer.
+        start, step = (found[reader], 1.1) if reader in found else (500, 1.45)
+        found[reader] = highest(keeps_up, start, step)
+        return found[reader]
 
-    names = ("stream-supervisor", "openai SDK")
+    found, names = {}, ("stream-supervisor", "openai SDK")
     contenders = {name: functools.partial(most_streams, READERS[name]) for name in names}
-    got = table.compare(CAPACITY, "p99 delay under 50 ms", contenders)
+    got = table.compare(CAPACITY, "p99 delay under 50 ms", contenders, alone=True)
     table.target("capacity, times the SDK's", got["stream-supervisor"] / got["openai SDK"], least=4)
 
 
 def sinks(rig, table):
-    for name, load in [("burst", burst_load(rig)), ("paced", paced_load(rig))]:
-        contenders = {f"{n} sinks": cost(rig, "ours.sinks", load, sinks=n) for n in (1, 2, 5)}
-        got = table.compare(f"Sinks, {name}", CPU, contenders)
-        each = (got["5 sinks"] - got["1 sinks"]) / 4 / got["1 sinks"]
-        table.target(f"each further sink, {name}, over the one-sink cost", each, most=0.25)
+    with rig.sharing() as shared:
+        # These streams are submitted all at once, so they are made longer and not repeated.
+        bursts = Load(rig.url, streams=4, events=50_000)
+        for name, load in [("burst", bursts), ("paced", paced_load(shared))]:
+            contenders = {f"{n} sinks": cost(shared, "ours.sinks", load, sinks=n) for n in (1, 5)}
+            got = table.compare(f"Sinks, {name}", CPU, contenders, together=True)
+            each = (got["5 sinks"] - got["1 sinks"]) / 4 / got["1 sinks"]
+            table.target(f"each further sink, {name}, over the one-sink cost", each, most=0.25)
 
 
 def latency(rig, table):
@@ -156,7 +183,7 @@ def latency(rig, table):
             "ours.beside_a_firehose", streams=100, events=250, rate=50, delays=True
         ),
     }
-    got = table.compare("Latency", "p99, ms", contenders)
+    got = table.compare("Latency", "p99, ms", contenders, alone=True)
     for name, most in zip(contenders, (5, 50, 50), strict=True):
         table.target(f"{name}, ms", got[name], most=most)
 
@@ -170,7 +197,9 @@ def scaling(rig, table):
     ]:
         loads = {f"{n:,}": dataclasses.replace(load, **{field: n}) for n in (usual, usual * 10)}
         reports = {
-            name: [rig.read(reader, load) for _ in range(table.rounds)]
+            name: [
+                table.take(functools.partial(rig.read, reader, load)) for _ in range(table.rounds)
+            ]
             for name, load in loads.items()
         }
         for unit, key, scale in [("ms of CPU", "cpu", 1e3), ("MiB at the peak", "grew", 2**-20)]:

@@ -5,6 +5,9 @@ import re
 import time
 from pathlib import Path
 
+TOKEN = "sk-bench-token"
+AUTH = {"authorization": f"Bearer {TOKEN}"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Load:
@@ -72,9 +75,14 @@ class Tally:
         }
 
 
-def peak_memory():
+def cpu_of(pid):
+    """Seconds, from the clock of `clock_getcpuclockid`: /proc counts in steps of 10 ms."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def peak_memory(pid="self"):
     # Not getrusage, whose peak starts from that of the parent process.
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
 def p99(values):

@@ -8,10 +8,7 @@ import aiohttp
 import orjson
 
 from bench.formats import FORMATS
-from bench.load import Tally
-
-TOKEN = "sk-bench-token"
-AUTH = {"authorization": f"Bearer {TOKEN}"}
+from bench.load import AUTH, TOKEN, Tally
 
 
 async def measure(load, read):

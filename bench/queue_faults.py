@@ -48,10 +48,10 @@ async def play(mock, python, client, options):
     """How many streams completed, in how many seconds of CPU and of the clock."""
     async with mock.listen() as url:
         arguments = client, f"{url}/v1", json.dumps(options)
-        async with started(python, "bench.queue_clients", *arguments) as lines:
+        async with started(python, "bench.queue_clients", *arguments) as reader:
             began = trio.current_time()
             with trio.fail_after(PATIENCE):
-                return *json.loads(await lines.next()), trio.current_time() - began
+                return *json.loads(await reader.next()), trio.current_time() - began
 
 
 async def main():

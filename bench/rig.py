@@ -19,7 +19,8 @@ import httpx
 import psutil
 import trustme
 
-from bench.peers import TOKEN
+from bench.isolation import environment, run, running
+from bench.load import TOKEN, cpu_of
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,25 +34,12 @@ requests_per_minute = 1_000_000
 concurrency = 10_000
 """
 
-# LiteLLM otherwise fetches price lists and header tables, and reports its use.
-OFFLINE = {
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-    "LITELLM_LOCAL_BLOG_POSTS": "True",
-    "LITELLM_LOCAL_POLICY_TEMPLATES": "True",
-    "LITELLM_TELEMETRY": "False",
-    "LITELLM_LOG": "ERROR",
-    "LITELLM_MODE": "PRODUCTION",
-}
+# Where contenders share a core, the upstream and the clients of a server have another.
+LOAD_CORE, SHARED_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 
-@contextlib.contextmanager
-def running(*argv, env=None, **options):
-    with subprocess.Popen(argv, env=os.environ | (env or {}), text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+class Lacking(Exception):
+    """The revision does not have what a scenario measures."""
 
 
 def free_port():
@@ -90,7 +78,7 @@ class Server:
     socket: str = ""
 
     def cpu(self):
-        return sum(self.process.cpu_times()[:2])
+        return sum(cpu_of(each.pid) for each in (self.process, *self.process.children()))
 
     def memory(self):
         return self.process.memory_info().rss
@@ -113,8 +101,11 @@ class Rig:
     url: str
     tls_url: str
     ca_file: str
+    generator: psutil.Process
     # The directory whose `supervisor` package is measured.
     code: Path = ROOT
+    # The core to which what is measured is pinned, if it is.
+    core: int | None = None
 
     @property
     def env(self):
@@ -125,7 +116,7 @@ class Rig:
         """A rig with the same upstream for the package in `code`, once that is seen to run."""
         rig = dataclasses.replace(self, code=code, home=Path(tempfile.mkdtemp(dir=self.home)))
         compileall.compile_dir(code / "supervisor", quiet=1)
-        env = os.environ | rig.env | {"PYTHONVERBOSE": "1"}
+        env = environment(rig.env | {"PYTHONVERBOSE": "1"})
         for argv in ([sys.executable, "-m", "bench.ours"], [BIN / "streamsup", "--help"]):
             log = subprocess.run(argv, env=env, capture_output=True, text=True, check=True).stderr
             loaded = set(re.findall(r"matches (.*)/supervisor/__init__\.py$", log, re.MULTILINE))
@@ -133,18 +124,40 @@ class Rig:
                 raise RuntimeError(f"{argv} runs the package in {loaded}, not the one in {code}")
         return rig
 
+    @contextlib.contextmanager
+    def sharing(self):
+        """A rig whose contenders share one core, so that whatever slows one slows them all."""
+        before = self.generator.cpu_affinity()
+        self.generator.cpu_affinity([LOAD_CORE])
+        try:
+            yield dataclasses.replace(self, core=SHARED_CORE)
+        finally:
+            self.generator.cpu_affinity(before)
+
+    @property
+    def is_shared(self):
+        return self.core is not None
+
+    def has(self, path):
+        return (self.code / "supervisor" / path).exists()
+
+    def needs(self, path):
+        if not self.has(path):
+            raise Lacking
+
     def read(self, reader, load):
         """Run `reader`, such as "ours.chunks", in a fresh process."""
-        return self.run("bench.reader", reader, dataclasses.asdict(load))
+        is_client = load.url not in (self.url, self.tls_url)
+        return self.run("bench.reader", reader, dataclasses.asdict(load), is_client=is_client)
 
-    def run(self, module, name, argument):
-        argv = [sys.executable, "-m", module, name, json.dumps(argument)]
-        return json.loads(subprocess.check_output(argv, env=os.environ | self.env, timeout=600))
+    def run(self, module, name, argument, *, is_client=False):
+        argv = sys.executable, "-m", module, name, json.dumps(argument)
+        core = LOAD_CORE if is_client and self.is_shared else self.core
+        return json.loads(run("timeout", "600", *argv, env=self.env, core=core)[0])
 
-    def has_replicas(self):
-        ask = "import supervisor; print(hasattr(supervisor.Upstream, 'hedge_after'))"
-        argv = [sys.executable, "-c", ask]
-        return subprocess.check_output(argv, env=os.environ | self.env) == b"True\n"
+    def command(self, program, *arguments, env=None):
+        """The output of a command such as `streamsup`, and its seconds of CPU."""
+        return run(BIN / program, *arguments, env=self.env | (env or {}), core=self.core)
 
     def generator_lag(self):
         """The most milliseconds that the generator was behind since this was last asked."""
@@ -172,7 +185,7 @@ class Rig:
             time.monotonic(),
         )
         env = self.env | {"TOKEN": TOKEN, "OTEL_EXPORTER_OTLP_ENDPOINT": self.url if traces else ""}
-        with running(*argv, env=env, stderr=subprocess.DEVNULL) as process:
+        with running(*argv, env=env, core=self.core, stderr=subprocess.DEVNULL) as process:
             server = Server(
                 psutil.Process(process.pid), 0, f"http://127.0.0.1:{port}", f"{home}/sock"
             )
@@ -195,7 +208,7 @@ class Rig:
             {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL},
             time.monotonic(),
         )
-        with running(*argv, env=OFFLINE, **quiet) as process:
+        with running(*argv, **quiet) as process:
             wait_until(lambda: socket.create_connection(("127.0.0.1", port)).close(), process)
             yield Server(
                 psutil.Process(process.pid), time.monotonic() - began, f"http://127.0.0.1:{port}"
@@ -211,8 +224,7 @@ def open_rig():
         certificate = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
         certificate.write_to_path(home / "server.pem")
         argv = sys.executable, "-m", "bench.generator", home / "server.pem"
-        with running(*argv, stdout=subprocess.PIPE) as generator:
+        with running(*argv, cwd=ROOT, stdout=subprocess.PIPE) as generator:
             plain, secure = generator.stdout.readline().split()
-            yield Rig(
-                home, f"http://127.0.0.1:{plain}", f"https://127.0.0.1:{secure}", f"{home}/ca.pem"
-            )
+            urls = f"http://127.0.0.1:{plain}", f"https://127.0.0.1:{secure}"
+            yield Rig(home, *urls, f"{home}/ca.pem", psutil.Process(generator.pid))

@@ -4,6 +4,7 @@ Each measurement runs in a fresh process, as `python -m bench.scheduling NAME AR
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ import trio
 
 import supervisor
 from bench.load import p99
+from bench.table import at_once
 from supervisor.testing import MockUpstream, wait
 
 REQUESTS, PER_SECOND = 1000, 40
@@ -39,10 +41,15 @@ ANSWER = b'data: {"choices":[{"delta":{"content":"a"},"finish_reason":"stop"}]}\
 
 
 def hedging(rig, table):
-    runs = {"without hedging": [], "with hedging": []}
-    for seed in range(table.rounds):
-        for reports, hedge_after in zip(runs.values(), (None, HEDGE_AFTER), strict=True):
-            reports.append(rig.run(__name__, "time_first_tokens", [seed, hedge_after]))
+    rig.needs("core/race.py")
+    # These spend their time waiting, so all the rounds run at once.
+    measures = [
+        functools.partial(rig.run, __name__, "time_first_tokens", [seed, hedge_after])
+        for seed in range(table.rounds)
+        for hedge_after in (None, HEDGE_AFTER)
+    ]
+    reports = table.take(functools.partial(at_once, measures), alone=True)
+    runs = {"without hedging": reports[::2], "with hedging": reports[1::2]}
     _, slowest, sent = (
         table.show(f"Two replicas, {what}", unit, {n: [r[what] for r in runs[n]] for n in runs})
         for what, unit in [("p50", "ms"), ("p99", "ms"), ("requests", f"for {REQUESTS:,} streams")]
@@ -53,8 +60,9 @@ def hedging(rig, table):
 
 
 def grants(rig, table):
+    rig.needs("core/race.py")
     for crowd in CROWDS:
-        samples = rig.run(__name__, "time_grants", [crowd])
+        samples = table.take(functools.partial(rig.run, __name__, "time_grants", [crowd]))
         short, long = table.show(f"A queue, {crowd}", "µs of CPU per stream", samples).values()
         table.target(f"{crowd}, cost at 100,000 over that at 1,000", long / short, most=1.25)
 

@@ -5,15 +5,12 @@ import contextlib
 import dataclasses
 import functools
 import json
-import os
 import re
 import sqlite3
 import statistics
-import subprocess
 import time
 
 from bench.library import burst_load, paced_load
-from bench.rig import BIN
 
 
 def seconds(action):
@@ -23,8 +20,8 @@ def seconds(action):
 
 
 def doors(rig, table):
-    def cost(server, reader, load, repeats=1, **changes):
-        load = dataclasses.replace(load, requests=repeats, **changes)
+    def cost(server, reader, load, **changes):
+        load = dataclasses.replace(load, **changes)
 
         def measure():
             before = server.cpu()
@@ -35,19 +32,18 @@ def doors(rig, table):
 
     peer = rig.litellm() if table.has_peers else contextlib.nullcontext()
     with rig.daemon(http=True) as ours, peer as litellm:
-        for name, load, least in [("burst", burst_load(rig), 50), ("paced", paced_load(rig), 8)]:
-            # CPU time is counted in 10 ms steps, so our short burst is repeated.
-            repeats = 1 if load.rate else 5
-            socket = {"reader": "peers.control_socket", "url": ours.socket, "repeats": repeats}
+        bursts = dataclasses.replace(burst_load(rig), requests=5)
+        for name, load, least in [("burst", bursts, 50), ("paced", paced_load(rig), 8)]:
+            socket = {"reader": "peers.control_socket", "url": ours.socket}
             contenders = {
                 "socket": cost(ours, load=load, **socket),
                 "socket, stored": cost(ours, load=load, store=True, **socket),
-                "HTTP door": cost(ours, "peers.bare_aiohttp", load, repeats, url=ours.url),
+                "HTTP door": cost(ours, "peers.bare_aiohttp", load, url=ours.url),
             }
             if litellm:
-                contenders["LiteLLM proxy"] = cost(
-                    litellm, "peers.bare_aiohttp", load, url=litellm.url
-                )
+                # Streams as long as ours, and still more of them than it can keep up with.
+                fewer = {"streams": 50 if load.rate else 1, "requests": 1, "url": litellm.url}
+                contenders["LiteLLM proxy"] = cost(litellm, "peers.bare_aiohttp", load, **fewer)
             got = table.compare(f"Daemon, {name}", "µs of the server's CPU per chunk", contenders)
             theirs = got["LiteLLM proxy"]
             table.target(
@@ -63,16 +59,22 @@ def doors(rig, table):
 
 def idle(rig, table):
     servers = table.wanted({"streamsup": rig.daemon, "LiteLLM proxy": rig.litellm})
-    start_up, memory, wake_ups = {}, {}, {}
-    for _ in range(table.rounds):
-        for name, start in servers.items():
-            with start() as server:
-                time.sleep(3)
-                before = server.wake_ups()
-                time.sleep(5)
-                wake_ups.setdefault(name, []).append(server.wake_ups() - before)
-                start_up.setdefault(name, []).append(server.start_up)
-                memory.setdefault(name, []).append(server.memory() / 2**20)
+    started = {name: [] for name in servers}
+
+    def each(figure):
+        return {name: list(map(figure, group)) for name, group in started.items()}
+
+    # They start one by one, and then idle side by side.
+    with contextlib.ExitStack() as stack:
+        for _ in range(table.rounds):
+            for name, start in servers.items():
+                enter = functools.partial(stack.enter_context, start())
+                started[name].append(table.take(enter, alone=True))
+        time.sleep(3)
+        before = {s.url: s.wake_ups() for group in started.values() for s in group}
+        time.sleep(5)
+        wake_ups = each(lambda server: server.wake_ups() - before[server.url])
+        start_up, memory = each(lambda s: s.start_up), each(lambda s: s.memory() / 2**20)
     for title, unit, samples in [("Start-up", "s", start_up), ("Idle memory", "MiB", memory)]:
         got = table.show(title, unit, samples)
         table.target(
@@ -104,10 +106,11 @@ def detached(rig, table):
             assert len(shown["result"]["text"]) == 30 * 12
         return cpu / count * 1e3, (peak - memory) / count / 1024, max(waits) * 1e3
 
-    runs = {f"{count:,} streams": [] for count in (1000, 10_000)}
-    for _ in range(table.rounds):
-        for count, results in zip((1000, 10_000), runs.values(), strict=True):
-            results.append(run(count))
+    # One round, as each figure is already the mean of a thousand streams or more.
+    runs = {
+        f"{count:,} streams": [table.take(functools.partial(run, count), alone=count > 1000)]
+        for count in (1000, 10_000)
+    }
     cpu, memory, _ = (
         table.show(
             f"Detached streams, {what}", unit, {n: [r[i] for r in rs] for n, rs in runs.items()}
@@ -130,8 +133,10 @@ def submit_many(daemon, count, prompt):
         list(pool.map(submit, range(count)))
 
 
-def fill_journal(rig, state_dir, count):
-    """Run one stored stream, and copy it."""
+def filled_journal(rig, count):
+    """A state directory with one stored stream, and copies of it. Scenarios share it."""
+    if (state_dir := rig.home / str(count)).exists():
+        return state_dir
     with rig.daemon(state_dir=state_dir) as daemon:
         id = daemon.ask(op="submit", prompt="events=3", detach=True)["id"]
         while not daemon.ask(op="list")["streams"]:
@@ -140,6 +145,7 @@ def fill_journal(rig, state_dir, count):
         names = "SELECT name FROM pragma_table_info('streams') WHERE name NOT IN ('n', 'id')"
         columns = ", ".join(name for (name,) in db.execute(names))
         db.execute("PRAGMA cache_size = -1000000")
+        db.execute("PRAGMA synchronous = OFF")
         db.execute(
             "WITH RECURSIVE copies(i) AS (VALUES (2) UNION SELECT i + 1 FROM copies WHERE i < ?)"
             f" INSERT INTO streams (id, {columns})"
@@ -151,23 +157,26 @@ def fill_journal(rig, state_dir, count):
             " WHERE stream = :id AND id != :id",
             {"id": id},
         )
+    return state_dir
 
 
 def journal(rig, table):
-    sizes = {f"{count:,} past streams": rig.home / str(count) for count in (10_000, 1_000_000)}
-    for state_dir in sizes.values():
-        if not state_dir.exists():
-            fill_journal(rig, state_dir, int(state_dir.name))
-    samples = {what: {name: [] for name in sizes} for what in ("start-up", "list", "show")}
+    def times(state_dir):
+        with rig.daemon(state_dir=state_dir) as daemon:
+            ids = [row["id"] for row in daemon.ask(op="list", before=5000)["streams"]]
+            taken = {"start-up": daemon.start_up}
+            for op, requests in [("list", [{}] * 200), ("show", [{"id": id} for id in ids * 4])]:
+                asks = (functools.partial(daemon.ask, op=op, **request) for request in requests)
+                taken[op] = statistics.median(map(seconds, asks))
+            return taken
+
+    sizes = {f"{n:,} past streams": filled_journal(rig, n) for n in (10_000, 1_000_000)}
+    runs = {name: [] for name in sizes}
     for _ in range(table.rounds):
         for name, state_dir in sizes.items():
-            with rig.daemon(state_dir=state_dir) as daemon:
-                samples["start-up"][name].append(daemon.start_up * 1e3)
-                ids = [row["id"] for row in daemon.ask(op="list", before=5000)["streams"]]
-                for op, requests in [("list", [{}] * 50), ("show", [{"id": id} for id in ids])]:
-                    times = [seconds(functools.partial(daemon.ask, op=op, **r)) for r in requests]
-                    samples[op][name].append(statistics.median(times) * 1e3)
-    for what, measured in samples.items():
+            runs[name].append(table.take(functools.partial(times, state_dir), alone=True))
+    for what in ("start-up", "list", "show"):
+        measured = {name: [run[what] * 1e3 for run in runs[name]] for name in runs}
         small, large = table.show(f"Journal, {what}", "ms", measured).values()
         table.target(f"{what} at 1,000,000 over that at 10,000", large / small, most=1.25)
 
@@ -178,9 +187,8 @@ def ask(rig, table):
 
     def timed(*argv):
         def run():
-            env = os.environ | rig.env | {"LLM_USER_PATH": str(rig.home)}
-            done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True)
-            assert re.fullmatch(rb"\d{12}\n?", done.stdout), done
+            output, _ = rig.command(*argv, env={"LLM_USER_PATH": str(rig.home)})
+            assert re.fullmatch(r"\d{12}\n?", output), output
 
         warm_up = functools.cache(run)
 
@@ -192,14 +200,20 @@ def ask(rig, table):
 
     with rig.daemon() as daemon:
         contenders = {
-            "streamsup ask": timed(BIN / "streamsup", "ask", "--socket", daemon.socket, "events=1"),
+            "streamsup ask": timed("streamsup", "ask", "--socket", daemon.socket, "events=1"),
             "streamsup ask, standalone": timed(
-                BIN / "streamsup", "ask", "--url", f"{rig.url}/v1", "--model", "m", "events=1"
+                "streamsup", "ask", "--url", f"{rig.url}/v1", "--model", "m", "events=1"
             ),
-            "llm": timed(BIN / "llm", "--no-log", "-m", "m", "events=1"),
+            "llm": timed("llm", "--no-log", "-m", "m", "events=1"),
         }
-        got = table.compare("A one-token prompt", "ms", contenders, rounds=11)
-    table.target("ask, times quicker than llm", got["llm"] / got["streamsup ask"], least=5)
+        got = table.compare(
+            "A one-token prompt", "ms", contenders, 4 * table.rounds - 1, alone=True
+        )
+    # `llm` has no daemon, so only the first of these is like for like.
+    ratio = got["llm"] / got["streamsup ask, standalone"]
+    table.target("ask, standalone, times quicker than llm", ratio, least=1)
+    ratio = got["llm"] / got["streamsup ask"]
+    table.target("ask, through a running daemon, times quicker than llm", ratio, least=5)
 
 
 SCENARIOS = (doors, idle, detached, journal, ask)

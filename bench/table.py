@@ -1,11 +1,17 @@
 """Taking turns at measuring, and reporting medians against targets."""
 
+import concurrent.futures
 import os
 import statistics
 
-ROUNDS = int(os.environ.get("ROUNDS", "3"))
+ROUNDS = int(os.environ.get("ROUNDS") or 3)
 PEERS = {"openai SDK", "anthropic SDK", "bare aiohttp loop", "LiteLLM proxy", "llm"}
 PEERS |= {"TensorZero", "vllm-router"}
+
+
+def at_once(actions):
+    with concurrent.futures.ThreadPoolExecutor(len(actions)) as pool:
+        return [future.result() for future in [pool.submit(action) for action in actions]]
 
 
 class Table:
@@ -19,12 +25,24 @@ class Table:
     def wanted(self, contenders):
         return {n: each for n, each in contenders.items() if self.has_peers or n not in PEERS}
 
-    def compare(self, title, unit, contenders, rounds=ROUNDS):
-        """Call each contender once per round, and return the median of each by name."""
+    def take(self, measure, *, alone=False):
+        """Take one sample. Another revision's is taken at the same moment, unless `alone`."""
+        return measure()
+
+    def compare(self, title, unit, contenders, rounds=ROUNDS, *, together=False, alone=False):
+        """Call each contender once per round, and return the median of each by name.
+
+        They take turns, unless they are to run `together`, which calls for a shared rig.
+        """
+        contenders = self.wanted(contenders)
         samples = {name: [] for name in contenders}
         for _ in range(rounds):
-            for name, measure in contenders.items():
-                samples[name].append(measure())
+            if together and self.has_peers:
+                figures = at_once(contenders.values())
+            else:
+                figures = [self.take(each, alone=alone) for each in contenders.values()]
+            for values, figure in zip(samples.values(), figures, strict=True):
+                values.append(figure)
         return self.show(title, unit, samples)
 
     def show(self, title, unit, samples):

@@ -9,9 +9,8 @@ import time
 import httpx
 
 from bench.gateways import cost, loads
-from bench.load import p99
-from bench.peers import AUTH
-from bench.service import fill_journal, seconds
+from bench.load import AUTH, p99
+from bench.service import filled_journal, seconds
 
 FEATURES = {
     "none": {},
@@ -22,20 +21,20 @@ RECORDS = 1_000_000
 
 
 def teams(rig, table):
-    if not (rig.code / "supervisor/service/accounts.py").exists():
-        print("\nLeft out: teams, as this revision has no keys")
-        return
-    with contextlib.ExitStack() as stack:
+    rig.needs("service/accounts.py")
+    with rig.sharing() as rig, contextlib.ExitStack() as stack:
         daemons = {
             name: stack.enter_context(rig.daemon(http=True, **features))
             for name, features in FEATURES.items()
         }
-        # CPU time is counted in 10 ms steps, which must be small beside the difference.
+        # Traces are sent in batches, so there must be enough requests for several.
         for name, requests, most in [("20 events", 2000, 0.15), ("paced", 1, 0.03)]:
             load, unit, _ = loads(rig)[name]
             load = dataclasses.replace(load, requests=requests)
             contenders = {which: cost(rig, each, load, unit) for which, each in daemons.items()}
-            got = table.compare(f"Teams, {name}", f"µs of CPU per {unit}", contenders)
+            got = table.compare(
+                f"Teams, {name}", f"µs of CPU per {unit}", contenders, together=True
+            )
             added = got["keys, prices and traces"] / got["none"] - 1
             table.target(f"keys, prices and traces, {name}, add", added, most=most)
         [budget, _] = daemons["keys and prices"].ask(op="usage")["budgets"]
@@ -44,9 +43,15 @@ def teams(rig, table):
 
 def report(rig, table):
     """Requests that go through the door, and read the journal, while `usage` adds it all up."""
-    state_dir = rig.home / str(RECORDS)
-    if not state_dir.exists():
-        fill_journal(rig, state_dir, RECORDS)
+    state_dir = filled_journal(rig, RECORDS)
+    took, waits = table.take(lambda: wait_beside_usage(rig, state_dir), alone=True)
+    table.show("Usage over 1,000,000 records", "s", {"streamsup": [took]})
+    table.show("Other requests, p99", "ms", {name: [p99(each)] for name, each in waits.items()})
+    longest = max(*waits["chat, beside usage"], *waits["list, beside usage"])
+    table.target("the slowest request beside usage, ms", longest, most=250)
+
+
+def wait_beside_usage(rig, state_dir):
     chat = {"model": "m", "stream": True, "messages": [{"role": "user", "content": "events=20"}]}
     with (
         rig.daemon(http=True, state_dir=state_dir) as daemon,
@@ -70,10 +75,7 @@ def report(rig, table):
         began, adding = time.monotonic(), pool.submit(daemon.ask, op="usage", by="user")
         sample("beside usage", adding.done)
         assert sum(group["streams"] for group in adding.result()["groups"]) >= RECORDS
-        table.show("Usage over 1,000,000 records", "s", {"streamsup": [time.monotonic() - began]})
-    table.show("Other requests, p99", "ms", {name: [p99(each)] for name, each in waits.items()})
-    longest = max(*waits["chat, beside usage"], *waits["list, beside usage"])
-    table.target("the slowest request beside usage, ms", longest, most=250)
+        return time.monotonic() - began, waits
 
 
 SCENARIOS = (teams, report)

@@ -3,8 +3,8 @@
 import concurrent.futures
 
 from bench import ours
-from bench.load import Tally
-from bench.peers import TOKEN, question
+from bench.load import TOKEN, Tally
+from bench.peers import question
 
 
 def measure(load, read):
