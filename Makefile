@@ -48,7 +48,7 @@ lint: $(VENV)/.installed-lint
 	$(VENV)/bin/lint-imports
 
 # The peers are third-party code too. They also get none of the environment.
-MEASURE := $(ISOLATED) env -i PATH="$$PATH" ROUNDS=$(ROUNDS) $(BENCH)/bin/python -m
+MEASURE := $(ISOLATED) env -i PATH="$$PATH" ROUNDS=$(ROUNDS) CROWD=$(CROWD) $(BENCH)/bin/python -m
 
 # ONLY="burst paced" picks scenarios, and AGAINST=main compares with a git revision instead of
 # the peers. Run these with nothing else busy.

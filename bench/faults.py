@@ -56,6 +56,8 @@ type = "chat_completion"
 model = "m"
 retries = {{ num_retries = 1, max_delay_s = 1 }}
 """
+# Without this, it goes on reading from the upstream after a timeout.
+TENSORZERO_GATEWAY = f"global_outbound_http_timeout_ms = {THINK * 1000 + 100}"
 PATIENCE = 8
 MEMORY_MIB = 100
 RIGHT, SAFE, WRONG = "✓", "○", "✗"
@@ -188,7 +190,7 @@ async def way_to(url, name):
         yield url, lambda: 0
         return
     with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as stack:
-        starting = tensorzero(Path(home), url, TENSORZERO_SETTINGS)
+        starting = tensorzero(Path(home), url, TENSORZERO_SETTINGS, TENSORZERO_GATEWAY)
         gateway = await trio.to_thread.run_sync(stack.enter_context, starting)
         before = peak_memory(gateway.process.pid)
         yield gateway.url, lambda: peak_memory(gateway.process.pid) - before

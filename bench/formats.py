@@ -1,9 +1,12 @@
-"""What a client of each door sends, and where it finds the text of an event."""
+"""What a client of each door sends, and where it finds an event's text, or the end of a call."""
 
 CALL = '{"path": "main.py"}'
 SOURCE = 'def greet(name):\n    print(f"Hello, {name}")\n\n' * 73
 TOOL = {"name": "read", "description": "Read a file"}
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+SCHEMA |= {"required": ["path"], "additionalProperties": False}
+STRICT = {"name": "answer", "schema": SCHEMA, "strict": True}
+CHAT_TOOL = {"type": "function", "function": TOOL | {"parameters": SCHEMA}}
 
 
 def conversation(load, turn):
@@ -11,8 +14,13 @@ def conversation(load, turn):
     return [{"role": "user", "content": load.prompt}, *earlier]
 
 
-def tools(load, tool):
-    return {"tools": [tool]} if load.turns else {}
+def extras(load, tool, **schema):
+    return ({"tools": [tool]} if load.turns or load.tool else {}) | (schema if load.schema else {})
+
+
+def request_fields(load):
+    """For the library, the socket and a batch."""
+    return extras(load, CHAT_TOOL, schema=SCHEMA)
 
 
 def chat(load):
@@ -21,8 +29,8 @@ def chat(load):
         yield {"role": "assistant", "content": "Let me look.", "tool_calls": [call]}
         yield {"role": "tool", "tool_call_id": id, "content": SOURCE}
 
-    tool = {"type": "function", "function": TOOL | {"parameters": SCHEMA}}
-    return {"messages": conversation(load, turn), **tools(load, tool)}
+    fields = extras(load, CHAT_TOOL, response_format={"type": "json_schema", "json_schema": STRICT})
+    return {"messages": conversation(load, turn), **fields}
 
 
 def messages(load):
@@ -33,7 +41,8 @@ def messages(load):
         yield {"role": "user", "content": [result]}
 
     tool = TOOL | {"input_schema": SCHEMA}
-    return {"messages": conversation(load, turn), "max_tokens": 100_000, **tools(load, tool)}
+    fields = extras(load, tool, output_config={"format": {"type": "json_schema", "schema": SCHEMA}})
+    return {"messages": conversation(load, turn), "max_tokens": 100_000, **fields}
 
 
 def responses(load):
@@ -43,23 +52,29 @@ def responses(load):
         yield {"type": "function_call_output", "call_id": id, "output": SOURCE}
 
     tool = {"type": "function", **TOOL, "parameters": SCHEMA}
-    return {"input": conversation(load, turn), **tools(load, tool)}
+    fields = extras(load, tool, text={"format": {"type": "json_schema", **STRICT}})
+    return {"input": conversation(load, turn), **fields}
+
+
+def chat_piece(event):
+    return (choices := event["choices"]) and (
+        choices[0]["delta"].get("content") or choices[0].get("finish_reason") == "tool_calls"
+    )
+
+
+def messages_piece(event):
+    delta = event.get("delta")
+    return delta and (delta.get("text") or delta.get("stop_reason") == "tool_use")
+
+
+def responses_piece(event):
+    if event["type"] == "response.output_text.delta":
+        return event["delta"]
+    return event["type"] == "response.function_call_arguments.done"
 
 
 FORMATS = {
-    "openai": (
-        "/v1/chat/completions",
-        chat,
-        lambda event: (choices := event["choices"]) and choices[0]["delta"].get("content"),
-    ),
-    "anthropic": (
-        "/v1/messages",
-        messages,
-        lambda event: event["type"] == "content_block_delta" and event["delta"]["text"],
-    ),
-    "openai-responses": (
-        "/v1/responses",
-        responses,
-        lambda event: event["type"] == "response.output_text.delta" and event["delta"],
-    ),
+    "openai": ("/v1/chat/completions", chat, chat_piece),
+    "anthropic": ("/v1/messages", messages, messages_piece),
+    "openai-responses": ("/v1/responses", responses, responses_piece),
 }

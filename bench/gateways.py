@@ -28,6 +28,7 @@ TENSORZERO_CONFIG = """
 [gateway]
 disable_pseudonymous_usage_analytics = true
 observability.enabled = false
+{gateway}
 [models.m]
 routing = ["m"]
 [models.m.providers.m]
@@ -39,9 +40,11 @@ api_key_location = "none"
 
 
 @contextlib.contextmanager
-def tensorzero(home, url, settings="", core=None):
+def tensorzero(home, url, settings="", gateway="", core=None):
     config = home / "tensorzero.toml"
-    config.write_text(TENSORZERO_CONFIG.format(url=json.dumps(f"{url}/v1")) + settings)
+    config.write_text(
+        TENSORZERO_CONFIG.format(url=json.dumps(f"{url}/v1"), gateway=gateway) + settings
+    )
     argv = GATEWAYS / "python", "-c", TENSORZERO, config
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with running(*argv, cwd=home, core=core, **pipes) as process:

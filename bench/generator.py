@@ -22,7 +22,7 @@ import httpx
 import trio
 import uvloop
 
-from supervisor.testing import MockUpstream, say
+from supervisor.testing import MockUpstream, call_tool, say
 
 STAMP = b"#" * 12
 TICK = 0.001
@@ -37,11 +37,15 @@ def http_chunk(data):
 
 
 @functools.cache
-def reply_parts(path, size, cjk):
+def reply_parts(path, size, cjk, tool, schema):
     """The mock's reply on `path`: all before a text event, that event, and those after it."""
 
     async def fetch():
-        mock = MockUpstream([say(STAMP.decode().ljust(size, "語" if cjk else "x"))])
+        text = STAMP.decode().ljust(size, "語" if cjk else "x")
+        steps = [say('{"path": "', text, '"}') if schema else say(text)]
+        if tool:
+            steps.append(call_tool("read", '{"path": "', *(f"dir{n}/" for n in range(18)), '"}'))
+        mock = MockUpstream(steps)
         async with httpx.AsyncClient(transport=mock) as client:
             return await client.post(f"http://mock{path}", json={"model": "m", "stream": True})
 
@@ -146,7 +150,7 @@ class Connection(asyncio.Protocol):
             name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", order[0].decode())
         }
         opening, self._event, self._closing = reply_parts(
-            self._path, options.get("size", 0), options.get("cjk", 0)
+            self._path, *(options.get(name, 0) for name in ("size", "cjk", "tool", "schema"))
         )
         self._left, self._tag = options["events"], options.get("tag")
         self._laps = []

@@ -45,9 +45,10 @@ def running(program, *arguments, env=None, core=None, **options):
             process.kill()
 
 
-def run(*argv, **options):
+def run(*argv, stdin=None, **options):
     """Run a program to its end, and return its output and the seconds of CPU that it took."""
-    with running(*argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, **options) as process:
+    pipes = {"stdin": stdin or subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with running(*argv, **pipes, **options) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)

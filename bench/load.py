@@ -1,6 +1,7 @@
 """A workload, and what a reader reports of it."""
 
 import dataclasses
+import functools
 import re
 import time
 from pathlib import Path
@@ -30,15 +31,22 @@ class Load:
     store: bool = False
     delays: bool = False
     guard: bool = True
+    # The request has a tool, and the answer ends with a call of it, in 20 pieces.
+    tool: bool = False
+    # The request has a schema, and the texts are inside a JSON object.
+    schema: bool = False
+    # The server has been warmed up, and is to get nothing but this load.
+    is_warm: bool = False
 
-    @property
+    @functools.cached_property
     def prompt(self):
-        order = f"events={self.events} rate={self.rate} size={self.size} cjk={self.cjk}."
-        return order + "x" * self.padding
+        order = f"events={self.events} rate={self.rate} size={self.size} cjk={self.cjk}"
+        return f"{order} tool={self.tool:d} schema={self.schema:d}." + "x" * self.padding
 
     @property
     def total(self):
-        return self.streams * self.requests * self.events
+        """The texts and tool calls that must arrive."""
+        return self.streams * self.requests * (self.events + self.tool + 2 * self.schema)
 
     def warm_up(self):
         return dataclasses.replace(

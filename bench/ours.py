@@ -8,6 +8,7 @@ import httpx
 import trio
 
 import supervisor
+from bench.formats import request_fields
 from bench.load import Tally, p99
 
 
@@ -20,10 +21,12 @@ def open_for(load, way=supervisor):
 
 
 async def by_chunk(sup, load, tally):
-    async with sup.stream(load.prompt) as stream:
+    async with sup.stream(load.prompt, **request_fields(load)) as stream:
         async for chunk in stream:
             if chunk.type == "text":
                 tally.add(chunk.text)
+            elif chunk.type == "tool_call":
+                tally.count += 1
 
 
 async def by_batch(sup, load, tally):

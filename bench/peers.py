@@ -7,7 +7,7 @@ import ssl
 import aiohttp
 import orjson
 
-from bench.formats import FORMATS
+from bench.formats import FORMATS, request_fields
 from bench.load import AUTH, TOKEN, Tally
 
 
@@ -21,7 +21,8 @@ async def measure(load, read):
         await asyncio.gather(*(work() for _ in range(load.streams)))
         return tally.report()
 
-    await drive(load.warm_up())
+    if not load.is_warm:
+        await drive(load.warm_up())
     return await drive(load)
 
 
@@ -95,11 +96,14 @@ async def control_socket(load):
 
     async def read(load, tally):
         reader, writer = await asyncio.open_unix_connection(load.url)
-        writer.write(orjson.dumps({"op": "submit", "prompt": load.prompt, "store": load.store}))
+        request = {"prompt": load.prompt, "store": load.store, **request_fields(load)}
+        writer.write(orjson.dumps({"op": "submit", **request}))
         writer.write_eof()
         async for line in reader:
             if (chunk := orjson.loads(line))["type"] == "text":
                 tally.add(chunk["text"])
+            elif chunk["type"] == "tool_call":
+                tally.count += 1
         assert chunk.get("status") == "completed", chunk
         writer.close()
 

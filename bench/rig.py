@@ -155,9 +155,10 @@ class Rig:
         core = LOAD_CORE if is_client and self.is_shared else self.core
         return json.loads(run("timeout", "600", *argv, env=self.env, core=core)[0])
 
-    def command(self, program, *arguments, env=None):
+    def command(self, program, *arguments, env=None, stdin=None):
         """The output of a command such as `streamsup`, and its seconds of CPU."""
-        return run(BIN / program, *arguments, env=self.env | (env or {}), core=self.core)
+        env = self.env | (env or {})
+        return run(BIN / program, *arguments, env=env, stdin=stdin, core=self.core)
 
     def generator_lag(self):
         """The most milliseconds that the generator was behind since this was last asked."""

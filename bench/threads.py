@@ -3,6 +3,7 @@
 import concurrent.futures
 
 from bench import ours
+from bench.formats import request_fields
 from bench.load import TOKEN, Tally
 from bench.peers import question
 
@@ -29,10 +30,12 @@ def sync(load):
     import supervisor.sync
 
     def read(load, tally):
-        with sup.stream(load.prompt) as stream:
+        with sup.stream(load.prompt, **request_fields(load)) as stream:
             for chunk in stream:
                 if chunk.type == "text":
                     tally.add(chunk.text)
+                elif chunk.type == "tool_call":
+                    tally.count += 1
 
     with ours.open_for(load, supervisor.sync) as sup:
         return measure(load, read)
