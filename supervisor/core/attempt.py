@@ -9,8 +9,8 @@ import trio
 from supervisor.chunks import AttemptRecord, Packed, Reason
 from supervisor.core.bill import Bill
 from supervisor.core.clocks import AttemptClocks, Stage, timed_out
-from supervisor.core.plan import PreparedRequest
-from supervisor.core.scheduler import Place, Seat
+from supervisor.core.prepared import PreparedRequest
+from supervisor.core.scheduler import Place
 from supervisor.core.tracing import Span
 from supervisor.net.exchange import Body
 from supervisor.net.transport import CONNECTING, SENDING, StaleConnection, UntrustedCertificate
@@ -58,7 +58,7 @@ class Attempt:
         "_audience", "_broken_by", "_decoder", "_error", "_failure", "_guard", "_headers",
         "_is_concluded", "_scope", "answers_before", "bill", "clocks", "first_answer",
         "first_content", "has_events", "has_hung_up", "is_answering", "is_heard", "loop", "place",
-        "reply", "request", "source", "span", "started", "status", "unheard", "was_stale",
+        "reply", "request", "seat", "source", "span", "started", "status", "unheard", "was_stale",
         "was_unreachable",
     )  # fmt: skip
 
@@ -66,7 +66,8 @@ class Attempt:
         self, request: PreparedRequest, place: Place, audience: Audience, parent: Span | None
     ) -> None:
         self.request = request
-        self.place = place
+        assert place.seat is not None
+        self.place, self.seat = place, place.seat
         self.span = parent and parent.start_child(f"attempt {self.seat.upstream}")
         self.reply = ReplyBuilder(request.expected)
         self.clocks = AttemptClocks(request.limits, audience.look_again)
@@ -79,7 +80,8 @@ class Attempt:
         self.loop: Loop | None = None
         self.has_hung_up = self.has_events = False
         self.was_unreachable = self.was_stale = False
-        # The audience's: whether its chunks go to the log, and those that wait for that.
+        # The audience's: whether its chunks go to the log, whether more of its answer changes
+        # none of the stream's clocks, and the chunks that wait to be heard.
         self.is_heard = self.is_answering = False
         self.unheard: list[Packed] = []
         self.source = TappedAttempt(request.endpoint.name, [] if request.keeps_events else None)
@@ -92,11 +94,6 @@ class Attempt:
         self._failure: Failure | None = None
         self._broken_by: str | None = None
         self._is_concluded = False
-
-    @property
-    def seat(self) -> Seat:
-        assert self.place.seat is not None
-        return self.place.seat
 
     @property
     def is_stopping(self) -> bool:
@@ -164,24 +161,25 @@ class Attempt:
         return self._failure
 
     def record(self, reason: Reason | None, origin: float) -> AttemptRecord:
-        cost, is_estimate = self.bill.cost()
+        usage, seat, request = self.reply.usage, self.seat, self.request
+        cost, is_estimate = self.bill.cost(usage)
         if cost and not self.bill.is_owed(reason, self.status):
             cost, is_estimate = 0.0, False
-        ids = (self._headers[name][:200] for name in _REQUEST_ID_HEADERS if name in self._headers)
+        request_id = next(filter(None, map(self._headers.get, _REQUEST_ID_HEADERS)), None)
         return AttemptRecord(
-            upstream=self.request.endpoint.name,
-            replica=self.seat.number,
-            model=self.request.model,
-            digest=self.request.endpoint.digest,
+            upstream=request.endpoint.name,
+            replica=seat.number,
+            model=request.model,
+            digest=request.endpoint.digest,
             started=self.started - origin,
             duration=trio.current_time() - self.started,
             first_token=self.first_content,
             first_answer=self.first_answer,
             reason=reason,
             http_status=self.status,
-            request_id=next(ids, None),
-            usage=self.reply.usage,
-            dropped=self.request.dropped,
+            request_id=request_id and request_id[:200],
+            usage=usage,
+            dropped=request.dropped,
             cost=cost,
             cost_estimated=is_estimate,
         )

@@ -1,9 +1,11 @@
 """What one attempt costs, as far as can be told at any moment."""
 
+import math
+
 import attrs
 
 from supervisor.chunks import Reason, Usage
-from supervisor.core.plan import PreparedRequest
+from supervisor.core.prepared import PreparedRequest
 from supervisor.core.prices import BYTES_PER_TOKEN
 from supervisor.core.records import Allowance
 from supervisor.wire.output import ReplyBuilder
@@ -14,10 +16,12 @@ _THOUGHTS_PER_SECOND = 50
 class Bill:
     """Owns the estimate of an attempt's tokens, and what a budget has been charged for it."""
 
+    __slots__ = ("_charge_due", "_charged", "_reply", "_request", "_unseen_tokens", "was_sent")
+
     def __init__(self, request: PreparedRequest, reply: ReplyBuilder) -> None:
         self.was_sent = False
         # The `guessed_output` at which a budget is next charged.
-        self.charge_due = 0.0
+        self._charge_due = 0.0
         self._request = request
         self._reply = reply
         self._charged = 0.0
@@ -44,12 +48,12 @@ class Bill:
         is_refused = reason in ("connect", "http", "upstream") or (status or 0) >= 300
         return (self.was_sent or status is not None) and not is_refused
 
-    def cost(self) -> tuple[float | None, bool]:
-        """Dollars so far if it is owed, or None if unknown; and whether that is an estimate."""
+    def cost(self, usage: Usage | None) -> tuple[float | None, bool]:
+        """By the reply's `usage`: dollars so far if it is owed, or None if unknown; and whether
+        that is an estimate."""
         if (tariff := self._request.tariff) is None:
             return None, False
         reply = self._reply
-        usage = reply.usage
         # Some providers count as they go, and only their last word covers the whole answer.
         is_estimate = not (usage and usage.input_tokens and (reply.finish_reason or reply.ended))
         if usage is None:
@@ -63,6 +67,18 @@ class Bill:
         rates = tariff(usage.input_tokens)
         dollars = rates.cost(usage, reply.hour_cache_writes, reply.searches)
         return dollars, is_estimate and dollars > 0
+
+    def meter(self, allowance: Allowance, read: int) -> float:
+        """Charge a budget as the answer grows, and the more often the less of it is left. Returns
+        how many bytes may follow the `read` ones before the next call."""
+        if (tariff := self._request.tariff) is None:
+            return math.inf
+        tokens = self.guessed_output
+        if tokens >= self._charge_due and not self._reply.is_over:
+            more = self.charge(allowance, self.cost(self._reply.usage)[0], is_last=False)
+            rate = tariff(0).output
+            self._charge_due = tokens + 1e6 * more / rate if rate else math.inf
+        return max(BYTES_PER_TOKEN, read / (tokens or math.inf)) * (self._charge_due - tokens)
 
     def charge(self, allowance: Allowance, cost: float | None, *, is_last: bool) -> float:
         """Bring what it has been charged up to `cost`, or down. Returns as `Allowance.charge`."""

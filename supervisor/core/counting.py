@@ -8,7 +8,7 @@ import httpx
 import msgspec
 import trio
 
-from supervisor.core.plan import PreparedRequest
+from supervisor.core.prepared import PreparedRequest
 from supervisor.core.prices import guess_tokens
 from supervisor.net.exchange import Body
 from supervisor.wire.tokens import count_in, counting_request

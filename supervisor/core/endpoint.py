@@ -55,12 +55,16 @@ class Endpoints:
         self.translating = trio.CapacityLimiter(1)
         self._made: dict[str, tuple[Endpoint, ...]] = {}
         self._versions: dict[str, object] = {}
+        # Those that are made, and have no key file that could change.
+        self._settled: set[str] = set()
         self._tls_context = functools.cache(tls_context)
 
     def __getitem__(self, name: str) -> tuple[Endpoint, ...]:
+        if name in self._settled:
+            return self._made[name]
         upstream = self.config.upstreams[name]
         # Tokens expire, and whatever renews one rewrites its file.
-        version = _version(key_file(upstream.api_key_file, upstream.credential))
+        version = (path := key_file(upstream.api_key_file, upstream.credential)) and _version(path)
         if name not in self._made or self._versions[name] != version:
             try:
                 self._made[name] = tuple(self._make(name, upstream, url) for url in upstream.urls)
@@ -70,6 +74,8 @@ class Endpoints:
                     prefix = "" if isinstance(error, ConfigError) else f"upstreams.{name}: "
                     raise ConfigError(f"{prefix}{error}") from None
             self._versions[name] = version
+        if path is None:
+            self._settled.add(name)
         return self._made[name]
 
     def check(self) -> None:
@@ -132,9 +138,7 @@ def digest_of(upstream: Upstream) -> str:
     return digest([*settings, *sorted(upstream.drop_params)])
 
 
-def _version(path: Path | None) -> object:
-    if path is None:
-        return None
+def _version(path: Path) -> object:
     try:
         status = path.stat()
     except OSError:

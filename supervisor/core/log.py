@@ -12,6 +12,7 @@ from supervisor.chunks import Chunk, End, Gap, Opaque, Packed, Retry, ToolCall, 
 from supervisor.config import Overflow
 from supervisor.core.memory import Memory
 from supervisor.errors import Refused
+from supervisor.net.waiters import Waiters
 from supervisor.result import Join, Result
 
 READER_CAPACITY = 256
@@ -49,8 +50,8 @@ class StreamLog:
         self.ended_at = math.inf
         self.cursors: list[Cursor] = []
         self.batch_length = _LONGEST_BATCH
-        # Whoever waits for a cursor to make room, or to close, parks here.
-        self.moved = trio.lowlevel.ParkingLot()
+        # Whoever waits for a cursor to make room, or to close, waits here.
+        self.moved = Waiters()
         self.resident = 0
         self._memory = memory
         # How many chunks a store has written, if one follows, and the count for the rest.
@@ -105,8 +106,7 @@ class StreamLog:
     def remove(self, cursor: "Cursor") -> None:
         # A new list, as this can happen while they are being woken.
         self.cursors = [other for other in self.cursors if other is not cursor]
-        if self.moved:
-            self.moved.unpark_all()
+        self.moved.wake()
         self._release_if_unread()
 
     def result(self) -> Result:
@@ -158,7 +158,7 @@ class Cursor:
         self._log = log
         self._items = log.items
         self._capacity = capacity
-        self._waiting = trio.lowlevel.ParkingLot()
+        self._waiting = Waiters()
         self._gave_end = False
         # Of a reader who waits in `feed`.
         self._consume: Callable[[list[Chunk]], bool] | None = None
@@ -195,7 +195,7 @@ class Cursor:
             # Only the end is left, which need not wait for others to have a turn.
             await trio.lowlevel.checkpoint_if_cancelled()
         while self.position >= len(items) and not self.is_finished:
-            await self._waiting.park()
+            await self._waiting.wait()
         return self._take()
 
     async def feed(self, consume: Callable[[list[Chunk]], bool]) -> None:
@@ -209,7 +209,7 @@ class Cursor:
             return
         self._consume = consume
         try:
-            await self._waiting.park()
+            await self._waiting.wait()
         finally:
             self._consume = None
             if self._consumer_error is not None:
@@ -233,15 +233,26 @@ class Cursor:
             self.is_closed = self.is_finished = True
             self._consumer_error = None
             self._log.remove(self)
-            if self._waiting:
-                self._waiting.unpark_all()
+            self._waiting.wake()
 
     def wake(self) -> bool:
         """The log has grown. Returns whether there is room for more."""
-        if self._consume is None or not self._offer(self._consume):
+        items = self._items
+        if (consume := self._consume) is not None:
+            try:
+                while self.position < len(items):
+                    if not consume(self._take()):
+                        break
+                else:
+                    if not self.is_finished:
+                        # It has had all there is, and its task can sleep on.
+                        return True
+                    consume(self._last_batch())
+            except Exception as error:
+                self._consumer_error = error
             self._consume = None
-            self._waiting.unpark_all()
-        return len(self._items) - self.position < self._capacity
+        self._waiting.wake()
+        return len(items) - self.position < self._capacity
 
     def finish(self, end: End | None) -> None:
         """Nothing more will come but `end`."""
@@ -249,25 +260,12 @@ class Cursor:
             self.end, self.is_finished = end, True
             self.wake()
 
-    def _offer(self, consume: Callable[[list[Chunk]], bool]) -> bool:
-        """Returns whether its task can sleep on."""
-        try:
-            while self.position < len(self._items):
-                if not consume(self._take()):
-                    return False
-            if not self.is_finished:
-                return True
-            consume(self._last_batch())
-        except Exception as error:
-            self._consumer_error = error
-        return False
-
     def _take(self) -> list[Chunk]:
         start, count = self.position, len(self._items)
         if self.is_closed or start >= count:
             return self._last_batch()
         if count - start >= self._capacity:
-            self._log.moved.unpark_all()
+            self._log.moved.wake()
         batch = unpack(self._items[start : start + self._log.batch_length], start)
         self.position += len(batch)
         return batch
@@ -327,7 +325,7 @@ class SinkCursor(Cursor):
         finally:
             self.is_receiving = False
         if len(self._items) - self.position >= self._capacity:
-            self._log.moved.unpark_all()
+            self._log.moved.wake()
         chunks = unpack(batch, start)
         if start > self.position:
             chunks[:0] = self._skip_to(start)
@@ -340,12 +338,12 @@ class SinkCursor(Cursor):
     async def wait_for_end(self) -> End | None:
         await trio.lowlevel.checkpoint()
         while not self.is_finished:
-            await self._waiting.park()
+            await self._waiting.wait()
         return self.end
 
     def finish(self, end: End | None) -> None:
         super().finish(end)
-        self._waiting.unpark_all()
+        self._waiting.wake()
 
     def close(self) -> None:
         super().close()

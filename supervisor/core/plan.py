@@ -2,24 +2,22 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, cast
-from urllib.parse import urlsplit
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import attrs
-import httpx
 import msgspec
 import trio
 
 from supervisor.config import Config
 from supervisor.core.endpoint import Endpoint, Endpoints, redact
 from supervisor.core.health import Replica
-from supervisor.core.prices import Tariff, cost_of, guess_tokens
+from supervisor.core.prepared import NO_PREFILL, Prefill, PreparedRequest
+from supervisor.core.prices import Tariff, cost_of
 from supervisor.core.records import Allowance
 from supervisor.core.scheduler import Demand, Target, roughly
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.exchange import check_header
-from supervisor.net.transport import Trace
 from supervisor.request import Message, Recover, Request
 from supervisor.structure import Invalid, unknown
 from supervisor.wire.choosers import field_that_chooses
@@ -30,16 +28,6 @@ from supervisor.wire.tap import Tap
 
 if TYPE_CHECKING:
     from supervisor.wire.native import NativeRequest
-
-_HEADERS = {
-    "user-agent": "stream-supervisor",
-    "content-type": "application/json",
-    "accept": "*/*",
-    # Compressing proxies hold events back.
-    "accept-encoding": "identity",
-}
-# Both the config's and a client's count.
-_BETAS = "anthropic-beta"
 
 _ONLY_FOR_STREAMS = dict.fromkeys(("first_token", "idle", "stall", "think"), math.inf)
 
@@ -56,69 +44,6 @@ _MAY_NOT_CHOOSE = (
     "a key with a budget or with only some models may not set this, as it could get round them"
 )
 _TIME_IS_UP = "My time for thinking is up, so I will now answer with what I have."
-
-
-class Prefill(NamedTuple):
-    """What an attempt carries on from: the answer so far, or reasoning that is to be wrapped up."""
-
-    text: str = ""
-    thoughts: str = ""
-
-
-NO_PREFILL = Prefill()
-
-
-@attrs.frozen(kw_only=True, eq=False, repr=False)
-class PreparedRequest:
-    """One request to one upstream, translated and encoded, with what it takes to read the reply."""
-
-    endpoint: Endpoint
-    model: str | None
-    url: str
-    headers: dict[str, str]
-    body: bytes
-    prefill: Prefill
-    expected: Expected
-    limits: Mapping[str, float]
-    streams: bool
-    event_limit: int
-    raw: bool
-    repetition: int | None
-    tariff: Tariff | None
-    dropped: tuple[str, ...] = ()
-    # Whether the reply's events are in the format of the door that waits for them.
-    keeps_events: bool = False
-
-    @functools.cached_property
-    def guessed_tokens(self) -> int:
-        return guess_tokens(self.body)
-
-    def moved_to(self, other: Endpoint) -> "PreparedRequest | None":
-        """The same for another replica, unless their URLs differ in more than the server."""
-        if other is self.endpoint:
-            return self
-        old, new, url = map(urlsplit, (self.endpoint.url, other.url, self.url))
-        if (old.path, old.query) != (new.path, new.query) or other.key != self.endpoint.key:
-            return None
-        url = url._replace(scheme=new.scheme, netloc=new.netloc)
-        return attrs.evolve(self, endpoint=other, url=url.geturl())
-
-    def http_request(self, trace: Trace, tracing: dict[str, str]) -> httpx.Request:
-        url, host = _parse_url(self.url)
-        # Given `content`, httpx takes twice as long, to work out these two headers.
-        framing = {"host": host, "content-length": str(len(self.body))}
-        headers = framing | _HEADERS | tracing | self.headers | self.endpoint.headers
-        if (asked := self.headers.get(_BETAS)) and asked != headers[_BETAS]:
-            headers[_BETAS] += f",{asked}"
-        request = httpx.Request(
-            "POST",
-            url,
-            headers=headers,
-            stream=httpx.ByteStream(self.body),
-            extensions={"route": self.endpoint.route, "trace": trace},
-        )
-        request.read()
-        return request
 
 
 class Plan:
@@ -179,6 +104,8 @@ class Plan:
         self._key, self._model = request.api_key, request.model or upstream.model
         self._secrets: list[frozenset[str]] = []
         self._prepared: dict[str, PreparedRequest] = {}
+        # The bytes of its translations for fallbacks.
+        self.extra_size = 0
         self.allowance = allowance
         if allowance is not None:
             self._keep_within(allowance, asked=(self.first, *(request.fallback or ())))
@@ -196,11 +123,6 @@ class Plan:
     def has_own_model(self) -> bool:
         return self._model != self.config.upstreams[self.first].model
 
-    @property
-    def extra_size(self) -> int:
-        """The bytes of its translations for fallbacks."""
-        return sum(len(r.body) for name, r in self._prepared.items() if name != self.first)
-
     def target(self, name: str) -> Target:
         return Target(name, self.config.upstreams[name].urls)
 
@@ -212,7 +134,7 @@ class Plan:
         return self._refusing[name]
 
     def demand(self, names: tuple[str, ...], excluded: frozenset[Replica] = frozenset()) -> Demand:
-        targets = tuple(self.target(name) for name in names if name not in self._refusing)
+        targets = tuple(map(self.target, filter(self.may_go_to, names)))
         return Demand(targets, self.max_outage, self._longest_wait, self.scope, excluded)
 
     def model_at(self, name: str) -> str | None:
@@ -260,6 +182,8 @@ class Plan:
         else:
             known = self._translate(request, endpoint, prefill)
         self._prepared[name] = known
+        if name != self.first:
+            self.extra_size = sum(len(r.body) for n, r in self._prepared.items() if n != self.first)
         return known
 
     async def try_prepare(
@@ -453,10 +377,3 @@ def _to_keep(value: object) -> bytes:
 def _is_native(request: Request) -> TypeGuard["NativeRequest"]:
     """Without `isinstance`, so that a program with no door need not load that class."""
     return hasattr(request, "tap")
-
-
-@functools.lru_cache(maxsize=256)
-def _parse_url(url: str) -> tuple[httpx.URL, str]:
-    # Parsing takes longer than the rest of building a request.
-    parsed = httpx.URL(url).copy_with(userinfo=b"")
-    return parsed, parsed.netloc.decode()

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import operator
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -33,6 +34,7 @@ _MEDIA_BYTES_PER_TOKEN = 200
 # What any request has beside its prompt: the model, the stream's options and punctuation.
 _ENVELOPE_BYTES = 80
 BYTES_PER_TOKEN = 4
+_MOST_TOKENS = 2**53
 
 
 class Rates(NamedTuple):
@@ -51,12 +53,11 @@ class Rates(NamedTuple):
         cached, written = usage.cached_tokens, usage.cache_write_tokens
         plain, thought = usage.input_tokens - cached - written, usage.reasoning_tokens
         said, brief = usage.output_tokens - thought, written - hour_cache_writes
-        dollars = 0.0
-        counts = plain, said, cached, brief, hour_cache_writes, thought, 1, searches
-        for rate, count in zip(self, counts, strict=True):
-            # The counts are the upstream's word, and no absurd one may earn a refund.
-            if count > 0:
-                dollars += rate * (count if count < 2**53 else 2**53)
+        counts = [plain, said, cached, brief, hour_cache_writes, thought, 1, searches]
+        # The counts are the upstream's word, and no absurd one may earn a refund.
+        if min(counts) < 0 or max(counts) > _MOST_TOKENS:
+            counts = [min(max(count, 0), _MOST_TOKENS) for count in counts]
+        dollars: float = sum(map(operator.mul, self, counts))
         return dollars / 1e6
 
 
@@ -111,7 +112,10 @@ def guess_tokens(request: bytes, envelope: int = _ENVELOPE_BYTES) -> int:
 
 def cost_of(tariff: Tariff | None, input_tokens: int, output_tokens: int = 0) -> float:
     """With nothing cached. Where the price is unknown, nothing can be charged."""
-    return tariff(input_tokens).cost(Usage(input_tokens, output_tokens)) if tariff else 0.0
+    if tariff is None:
+        return 0.0
+    rates = tariff(input_tokens)
+    return (rates.input * input_tokens + rates.output * output_tokens + rates.request) / 1e6
 
 
 def is_free(tariff: Tariff | None) -> bool:

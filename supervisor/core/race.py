@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import sys
 from typing import Protocol
 
@@ -21,10 +22,10 @@ from supervisor.core.clocks import (
 from supervisor.core.log import StreamLog
 from supervisor.core.memory import Growth, Memory
 from supervisor.core.plan import Plan
-from supervisor.core.prices import BYTES_PER_TOKEN
 from supervisor.core.records import Activity
 from supervisor.core.scheduler import Scheduler
 from supervisor.core.sink import StreamSinks
+from supervisor.net.waiters import Waiters
 from supervisor.wire.failures import Failure, too_large
 
 # Bytes read between two checks of the limits on output and memory.
@@ -32,7 +33,9 @@ _COUNT_EVERY = 8192
 # Seconds between two looks at the memory, and for a seat for a twin.
 _LOOK_AGAIN = 0.5
 
-_CUT_SHORT = Failure("shutdown", "")
+SHUTDOWN = Failure("shutdown", "the supervisor shut down", "cancelled")
+
+_IS_HEARD = operator.attrgetter("is_heard")
 
 
 class Runner(Protocol):
@@ -83,7 +86,7 @@ class Race:
         self._runner: Runner | None = None
         self._attempts: list[Attempt] = []
         self._alarm: trio.CancelScope
-        self._watcher = trio.lowlevel.ParkingLot()
+        self._watcher = Waiters()
         self._hedge_at = math.inf
         # Of the attempt that is heard: its answers and thoughts as of the last read.
         self._answers = self._thoughts = 0
@@ -115,7 +118,7 @@ class Race:
         self._runner, self._attempts = runner, [first]
         # With no twin to fear, nothing needs to be held back.
         first.is_heard = hedge_after == math.inf
-        failure: Failure | None = _CUT_SHORT
+        failure: Failure | None = SHUTDOWN
         try:
             with self.clocks.running(Thinking.YES if first.request.streams else Thinking.NO):
                 async with trio.open_nursery() as nursery:
@@ -135,7 +138,7 @@ class Race:
             if failure is None and (calls := last.reply.take()):
                 self._log.append(calls)
         finally:
-            for attempt in sorted(self._attempts, key=lambda attempt: attempt.is_heard):
+            for attempt in sorted(self._attempts, key=_IS_HEARD):
                 self._earlier_size += attempt.reply.size
                 self._earlier_resident += attempt.reply.resident + attempt.source.size
                 runner.retire(attempt, failure)
@@ -164,10 +167,10 @@ class Race:
             if len(self._attempts) == 1 and self._attempts[0].has_hung_up:
                 return None
             with trio.move_on_at(max(self._next_deadline(), trio.current_time())) as self._alarm:
-                await self._watcher.park()
+                await self._watcher.wait()
             if self._alarm.cancelled_caught and self._next_deadline() <= trio.current_time():
                 with trio.move_on_after(time_to_catch_up(self._alarm.deadline)):
-                    await self._watcher.park()
+                    await self._watcher.wait()
                 self._expire()
                 if twin := await self._hedge(runner):
                     return twin
@@ -179,7 +182,7 @@ class Race:
             if len(self._attempts) == 1 or attempt.is_heard:
                 continue
             failure, upstreams = attempt.conclude(), {a.seat.upstream for a in self._attempts}
-            is_open = len(upstreams) > 1 and not any(other.is_heard for other in self._attempts)
+            is_open = len(upstreams) > 1 and not any(map(_IS_HEARD, self._attempts))
             if failure and not (is_open and runner.is_to_blame(attempt, failure)):
                 self._attempts.remove(attempt)
                 runner.retire(attempt, failure)
@@ -225,7 +228,7 @@ class Race:
 
     def take(self, attempt: Attempt, batch: list[Packed], size: int, is_last: bool) -> bool:
         reply = attempt.reply
-        if reply.answering and self.clocks.thinking is Thinking.NO and attempt.is_answering:
+        if reply.answering and attempt.is_answering:
             self._answers, self._thoughts = reply.answers, reply.thoughts
         elif attempt.has_events or batch:
             self._note_events(attempt)
@@ -256,7 +259,7 @@ class Race:
             self._alarm.deadline = max(deadline, trio.current_time())
 
     def note_hang_up(self) -> None:
-        self._watcher.unpark()
+        self._watcher.wake()
 
     def activity(self) -> Activity:
         stages = {attempt.clocks.stage for attempt in self._attempts}
@@ -286,7 +289,7 @@ class Race:
         if attempt.first_content is None and (reply.answers or reply.thoughts):
             attempt.note_first_content()
             self._scheduler.grant()
-            if not any(other.is_heard for other in self._attempts):
+            if not any(map(_IS_HEARD, self._attempts)):
                 self._hear(attempt)
             if attempt.is_heard and self._plan.tap:
                 self._plan.tap.note(attempt.source)
@@ -294,17 +297,17 @@ class Race:
                 self.first_token = clocks.elapsed
         if attempt.first_answer is None and reply.answers:
             attempt.first_answer = trio.current_time() - attempt.started
+            attempt.bill.note_first_answer(attempt.first_answer)
         if not attempt.is_heard:
             return
-        if reply.answers and not attempt.is_answering:
-            attempt.bill.note_first_answer(trio.current_time() - attempt.started)
         answered, thought = reply.answers != self._answers, reply.thoughts != self._thoughts
         self._answers, self._thoughts = reply.answers, reply.thoughts
-        attempt.is_answering, is_over = reply.answers > 0, reply.is_over
+        is_over = reply.is_over
         if clocks.note_events(
             answered=answered or is_over, thought=thought, answering=reply.answering or is_over
         ):
             self.look_again()
+        attempt.is_answering = reply.answers > 0 and clocks.thinking is Thinking.NO
 
     def _ends_at_once(self) -> bool:
         """Whether no check, sink or store stands between the last read and the end."""
@@ -322,17 +325,8 @@ class Race:
                 attempt.lose()
 
     def _meter(self, attempt: Attempt) -> None:
-        """Charge a budget as the answer grows, and the more often the less of it is left."""
-        allowance, tariff = self._plan.allowance, attempt.request.tariff
-        if allowance is None or tariff is None or not allowance.has_budget:
-            return
-        bill = attempt.bill
-        tokens = bill.guessed_output
-        if tokens >= bill.charge_due and not (attempt.is_stopping or attempt.reply.is_over):
-            more, rate = bill.charge(allowance, bill.cost()[0], is_last=False), tariff(0).output
-            bill.charge_due = tokens + 1e6 * more / rate if rate else math.inf
-        bytes_per_token = max(BYTES_PER_TOKEN, self._counted / (tokens or math.inf))
-        self._count_after = min(_COUNT_EVERY, bytes_per_token * (bill.charge_due - tokens))
+        if (allowance := self._plan.allowance) and not attempt.is_stopping and allowance.has_budget:
+            self._count_after = min(_COUNT_EVERY, attempt.bill.meter(allowance, self._counted))
 
     def _count(self, attempt: Attempt) -> bool:
         """Count what is held against the limits, and say whether more may be read now."""

@@ -13,7 +13,7 @@ from supervisor.core.prices import Tariff
 from supervisor.wire.failures import Failure
 
 
-class Phase(enum.Enum):
+class Phase(enum.StrEnum):
     QUEUED = enum.auto()
     ATTEMPTING = enum.auto()
     BACKOFF = enum.auto()

@@ -11,7 +11,8 @@ from supervisor.core.attempt import Attempt
 from supervisor.core.decision import SILENCES, NextAttempt, Situation, decide, wait_after
 from supervisor.core.health import NO_REPLICAS, Outage, Pace, Replica, Sign
 from supervisor.core.log import StreamLog
-from supervisor.core.plan import NO_PREFILL, Plan, Prefill
+from supervisor.core.plan import Plan
+from supervisor.core.prepared import NO_PREFILL, Prefill
 from supervisor.core.scheduler import Scheduler
 from supervisor.wire.failures import Failure
 from supervisor.wire.loops import without_loop
@@ -65,7 +66,8 @@ class Recovery:
         # Of the last attempt: our word for its finish and the provider's, and the reason.
         self.finish: tuple[Finish | None, str | None] = None, None
         self._why_cut = ""
-        self._has_unknown_cost = False
+        self._dollars: float | None = None
+        self._has_unknown_cost = self.is_cost_estimated = False
         self._id = id
         self.accepted = trio.current_time()
         self._plan = plan
@@ -89,21 +91,22 @@ class Recovery:
         """Dollars over all attempts. Where nothing has a price, not even a refusal reads as 0."""
         if self._has_unknown_cost:
             return None
-        costs = [record.cost for record in self.timeline if record.cost is not None]
-        return sum(costs, 0.0) if costs or self._plan.tariff_at(self._plan.first) else None
+        if self._dollars is None and self._plan.tariff_at(self._plan.first):
+            return 0.0
+        return self._dollars
 
     def note(self, attempt: Attempt, failure: Failure | None, origin: float) -> None:
         """Record how an attempt ended, for this stream and for the others of its upstream."""
         reply, seat = attempt.reply, attempt.seat
         self.timeline.append(record := attempt.record(failure.reason if failure else None, origin))
-        self._has_unknown_cost |= record.cost is None and attempt.bill.is_owed(
-            record.reason, attempt.status
-        )
+        if record.cost is not None:
+            self._dollars = (self._dollars or 0.0) + record.cost
+            self.is_cost_estimated |= record.cost_estimated
+        elif attempt.bill.is_owed(record.reason, attempt.status):
+            self._has_unknown_cost = True
         if attempt.is_heard:
-            self.finish, self._why_cut = (
-                (cast(Finish, reply.finish_reason), reply.finish_raw),
-                reply.finish_detail,
-            )
+            self.finish = cast(Finish, reply.finish_reason), reply.finish_raw
+            self._why_cut = reply.finish_detail
             self._has_answer |= bool(reply.answers)
             self._has_thoughts |= bool(reply.thoughts)
             self._loop = attempt.loop.unit if attempt.loop else self._loop

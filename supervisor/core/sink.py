@@ -250,7 +250,7 @@ class StreamSinks:
         for sink in sinks:
             self._tasks.append(task := SinkTask(sink, plan, self._log, self._abort))
             name = f"sink {sink.name} of {self._log.id}"
-            nursery.start_soon(task.run, turns, self._log.moved.unpark_all, name=name)
+            nursery.start_soon(task.run, turns, self._log.moved.wake, name=name)
 
     def blocked_by(self) -> str | None:
         for task in self._tasks:
@@ -265,7 +265,7 @@ class StreamSinks:
         while self.blocked_by() is not None:
             await self._outwait(lambda task: task.cursor.is_full)
             if self.blocked_by() is not None:
-                await self._log.moved.park()
+                await self._log.moved.wait()
 
     async def catch_up(self) -> None:
         """Let the sinks that are keeping up take what is left, so that a failure is listed."""
@@ -296,7 +296,7 @@ class StreamSinks:
 
     def start_grace(self) -> None:
         self._grace_ends = min(self._grace_ends, trio.current_time() + _GRACE)
-        self._log.moved.unpark_all()
+        self._log.moved.wake()
 
     def close(self) -> None:
         # The stream's own method would make a cycle, and leave its output to the collector.
@@ -331,7 +331,7 @@ class StreamSinks:
                 nap = min(nap, deadline - now, since + patience - waited, patience / 10)
             try:
                 with trio.move_on_after(max(nap, 0)):
-                    await self._log.moved.park()
+                    await self._log.moved.wait()
             finally:
                 # Time in which the whole process stood still is not the sinks' fault.
                 waited += (slept := min(trio.current_time() - now, max(nap, 0)))

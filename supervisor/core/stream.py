@@ -3,20 +3,22 @@
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from typing import Literal
 
 import httpx
 import msgspec
 import trio
 
-from supervisor.chunks import Chunk, End, Reason, Retry, Timings, Usage
+from supervisor.chunks import Chunk, End, Retry, Timings, Usage
 from supervisor.core import tracing
 from supervisor.core.attempt import Attempt
 from supervisor.core.clocks import NEVER, Thinking, timed_out
 from supervisor.core.log import StreamLog
 from supervisor.core.memory import RUNNING_OVERHEAD, Memory
-from supervisor.core.plan import Plan, PreparedRequest
+from supervisor.core.plan import Plan
+from supervisor.core.prepared import PreparedRequest
 from supervisor.core.prices import cost_of, is_free
-from supervisor.core.race import Race
+from supervisor.core.race import SHUTDOWN, Race
 from supervisor.core.records import (
     MOVES,
     Activity,
@@ -31,6 +33,7 @@ from supervisor.core.recovery import Recovery
 from supervisor.core.scheduler import Place, Scheduler
 from supervisor.core.schema import SchemaChecker, invalid
 from supervisor.core.sink import Sink, StreamSinks
+from supervisor.net.waiters import Waiters
 from supervisor.result import Result
 from supervisor.typed import Conversion
 from supervisor.wire.failures import Failure
@@ -38,6 +41,7 @@ from supervisor.wire.failures import Failure
 logger = logging.getLogger("supervisor")
 
 _LIVE = (Phase.QUEUED, Phase.ATTEMPTING, Phase.BACKOFF)
+_CANCELLED = Failure("client", "cancelled by its client", "cancelled")
 
 
 class Shared(msgspec.Struct, kw_only=True):
@@ -68,7 +72,7 @@ class StreamTask:
         self.log = StreamLog(id, shared.memory)
         self._shared = shared
         self._scope = trio.CancelScope()
-        self._moved = trio.lowlevel.ParkingLot()
+        self._moved = Waiters()
         self._aborted: Failure | None = None
         self._sinks = StreamSinks(sinks, self.log, self.abort)
         self._race = Race(plan, self.log, self._sinks, shared.scheduler, shared.memory)
@@ -106,7 +110,7 @@ class StreamTask:
 
     async def live(self) -> None:
         # This stands if a cancellation from outside cuts us short.
-        failure: Failure | None = _SHUTDOWN
+        failure: Failure | None = SHUTDOWN
         try:
             self._span = tracing.start_stream(self._shared.tracer, self.plan)
             with self._scope:
@@ -277,10 +281,10 @@ class StreamTask:
                 await self.plan.allowance.save()
         return end
 
-    def cancel(self, reason: Reason = "client") -> None:
+    def cancel(self, reason: Literal["client", "shutdown"] = "client") -> None:
         if reason == "shutdown" or self.phase is not Phase.ENDED:
             self._sinks.start_grace()
-        self.abort(_cancelled(reason))
+        self.abort(SHUTDOWN if reason == "shutdown" else _CANCELLED)
 
     def abort(self, failure: Failure) -> None:
         """End the stream with `failure`, unless its outcome is already settled."""
@@ -315,15 +319,15 @@ class StreamTask:
         if not self.log.is_closed:
             self.log.close(None)
             self.phase = Phase.WITHDRAWN
-            self._moved.unpark_all()
+            self._moved.wake()
 
     async def wait_until_hung_up(self) -> None:
         while self.phase in _LIVE:
-            await self._moved.park()
+            await self._moved.wait()
 
     async def wait_until_over(self) -> None:
         while MOVES[self.phase]:
-            await self._moved.park()
+            await self._moved.wait()
 
     async def wait(self) -> Result:
         if not MOVES[self.phase]:
@@ -405,8 +409,7 @@ class StreamTask:
     def _move_to(self, phase: Phase) -> None:
         assert phase in MOVES[self.phase], f"{self.phase} to {phase}"
         self.phase = phase
-        if self._moved:
-            self._moved.unpark_all()
+        self._moved.wake()
 
     def _time_queued(self) -> float:
         """All the time in which no other clock ran."""
@@ -437,9 +440,9 @@ class StreamTask:
             cause=failure.cause if failure else None,
             finish=finish,
             finish_raw=finish_raw,
-            usage=Usage.sum(record.usage for record in recovery.timeline),
+            usage=Usage.sum([record.usage for record in recovery.timeline]),
             cost=cost,
-            cost_estimated=bool(cost) and any(r.cost_estimated for r in recovery.timeline),
+            cost_estimated=bool(cost) and recovery.is_cost_estimated,
             upstream=upstream,
             model=model,
             attempts=len(recovery.timeline),
@@ -466,14 +469,6 @@ class StreamTask:
             return error.bare()
         logger.error("stream %s hit a bug", self.id, exc_info=error)
         return Failure("internal", f"a bug in the supervisor or a dialect: {error!r}")
-
-
-def _cancelled(reason: Reason) -> Failure:
-    detail = "the supervisor shut down" if reason == "shutdown" else "cancelled by its client"
-    return Failure(reason, detail, "cancelled")
-
-
-_SHUTDOWN = _cancelled("shutdown")
 
 
 def _finite(seconds: float) -> float | None:

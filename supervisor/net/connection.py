@@ -1,6 +1,7 @@
 """TCP connections, with or without TLS, and the one task that reads them all."""
 
 import contextlib
+import select
 import selectors
 import socket
 import ssl
@@ -11,12 +12,26 @@ from typing import NoReturn
 import trio
 
 READ_SIZE = 128 * 1024
+# Sockets that are read before their readers get a turn. Reading them all would double the wait.
+_AT_A_TIME = 64
 
 # Where Trio is another loop's guest, this has that loop call a function whenever a descriptor is
 # readable. Trio would wait for it in a thread, and each read would cost a trip between the two.
 host_watcher = trio.lowlevel.RunVar[
     Callable[[int, Callable[[], None]], contextlib.AbstractContextManager[None]] | None
 ]("host_watcher", None)
+
+
+class _Selector:
+    """The methods of `select.epoll`, for systems that lack it."""
+
+    def __init__(self) -> None:
+        selector = self._selector = selectors.DefaultSelector()
+        self.register, self.unregister = selector.register, selector.unregister
+        self.fileno, self.close = selector.fileno, selector.close
+
+    def poll(self, timeout: float, most: int) -> list[tuple[int, int]]:
+        return [(key.fd, events) for key, events in self._selector.select(timeout)]
 
 
 class Poller:
@@ -29,13 +44,17 @@ class Poller:
     def __init__(self) -> None:
         # For every socket to read into. A new one this large would cost each read an mmap.
         self.buffer = memoryview(bytearray(READ_SIZE))
-        self._selector = selectors.DefaultSelector()
+        self._selector = getattr(select, "epoll", _Selector)()
+        self._watched: dict[int, TcpConnection] = {}
 
     def watch(self, fd: int, connection: "TcpConnection") -> None:
         """Call `connection.on_readable`, which must not raise, for as long as `fd` has data."""
-        self._selector.register(fd, selectors.EVENT_READ, connection)
+        # The same bit as `EPOLLIN`.
+        self._selector.register(fd, selectors.EVENT_READ)
+        self._watched[fd] = connection
 
     def unwatch(self, fd: int) -> None:
+        del self._watched[fd]
         self._selector.unregister(fd)
 
     @trio.lowlevel.enable_ki_protection
@@ -53,8 +72,10 @@ class Poller:
         self._selector.close()
 
     def _read_all(self) -> None:
-        for key, _ in self._selector.select(0):
-            key.data.on_readable()
+        for fd, _ in self._selector.poll(0, _AT_A_TIME):
+            # An earlier call may have closed it.
+            if fd in self._watched:
+                self._watched[fd].on_readable()
 
 
 _WRITE_SIZE = 256 * 1024

@@ -1,6 +1,7 @@
 """From a host's name to a connected socket, so that a name that hangs holds up no other."""
 
 import contextlib
+import functools
 import ipaddress
 import socket
 import threading
@@ -31,8 +32,10 @@ class Dialer:
 
     async def connect(self, host: str, port: int) -> socket.socket:
         """Raises `OSError`. A cancel takes effect at once, and leaves no socket open."""
-        if _is_numeric(host) or _has_custom_resolver():
+        if _is_numeric(host):
             return await _connect(host, port)
+        if _has_custom_resolver():
+            return _detached(await trio.open_tcp_stream(host, port))
         return await _connect_any(await self._look_up(host), port)
 
     async def _look_up(self, host: str) -> list[str]:
@@ -60,6 +63,7 @@ class Dialer:
         return lookup
 
 
+@functools.lru_cache
 def _is_numeric(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
@@ -87,8 +91,14 @@ def _addresses(host: str) -> list[str]:
     return [f"{a[0]}%{a[3]}" if len(a) == 4 and a[3] else str(a[0]) for *_, a in found]
 
 
-async def _connect(host: str, port: int) -> socket.socket:
-    stream = await trio.open_tcp_stream(host, port)
+async def _connect(address: str, port: int) -> socket.socket:
+    with trio.socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as sock:
+        await sock.connect((address, port))
+        # A stream sets the options that suit TCP.
+        return _detached(trio.SocketStream(sock))
+
+
+def _detached(stream: trio.SocketStream) -> socket.socket:
     return socket.socket(fileno=stream.socket.detach())
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import zlib
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 from typing import Self
 
 import httptools
@@ -12,10 +12,11 @@ import trio
 
 from supervisor.net.connection import READ_SIZE, TcpConnection
 from supervisor.net.route import basic_auth
+from supervisor.net.waiters import Waiters
 
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _VALUE = re.compile(r"[\t\x20-\x7e]*")
-_HEADER = re.compile(f"{_NAME.pattern}\n{_VALUE.pattern}".encode())
+_HEADERS = re.compile(f"(?:\n{_NAME.pattern}\n{_VALUE.pattern})*".encode())
 
 
 def check_header(name: str, value: str) -> None:
@@ -40,12 +41,11 @@ def tunnel_bytes(host: str, port: int, proxy: httpx.URL) -> bytes:
     return _head(f"CONNECT {authority}", [(b"host", authority.encode())], proxy)
 
 
-def _head(start: str, headers: Iterable[tuple[bytes, bytes]], proxy: httpx.URL | None) -> bytes:
-    lines = [f"{start} HTTP/1.1".encode()]
-    for name, value in headers:
-        if not _HEADER.fullmatch(b"%b\n%b" % (name, value)):
-            raise httpx.LocalProtocolError("a header has a character that HTTP does not allow")
-        lines.append(b"%b: %b" % (name, value))
+def _head(start: str, headers: list[tuple[bytes, bytes]], proxy: httpx.URL | None) -> bytes:
+    fields = b"\n".join([b"", *map(b"\n".join, headers)])
+    if fields.count(b"\n") != 2 * len(headers) or not _HEADERS.fullmatch(fields):
+        raise httpx.LocalProtocolError("a header has a character that HTTP does not allow")
+    lines = [f"{start} HTTP/1.1".encode(), *map(b": ".join, headers)]
     if proxy is not None and proxy.userinfo:
         lines.append(f"proxy-authorization: {basic_auth(proxy)}".encode())
     return b"\r\n".join([*lines, b"", b""])
@@ -121,7 +121,7 @@ class ClientExchange(httpx.AsyncByteStream):
         self._response = _ResponseParser()
         self._upload: trio.CancelScope | None = None
         self._uploaded = False
-        self._news = trio.lowlevel.ParkingLot()
+        self._news = Waiters()
         self._consume: Consumer | None = None
         self._consumer_error: Exception | None = None
         self._error: httpx.TransportError | None = None
@@ -143,7 +143,7 @@ class ClientExchange(httpx.AsyncByteStream):
         while not response.status:
             if self._error is not None:
                 raise self._error
-            await self._news.park()
+            await self._news.wait()
         return httpx.Response(response.status, headers=response.headers, stream=self)
 
     async def feed(self, consume: Consumer) -> bool:
@@ -158,7 +158,7 @@ class ClientExchange(httpx.AsyncByteStream):
             self._offer()
             if self._consume is not None and not (self._response.complete or self._error):
                 self._connection.listen(self._on_readable)
-                await self._news.park()
+                await self._news.wait()
             paused = self._consume is None
         finally:
             self._consume = None
@@ -207,7 +207,7 @@ class ClientExchange(httpx.AsyncByteStream):
         self._offer()
         if response.complete or self._error or (self._consume is None and response.status):
             self._connection.listen(None)
-            self._news.unpark()
+            self._news.wake()
             if self._upload and (self._error is not None or response.status >= 300):
                 self._upload.cancel()
 

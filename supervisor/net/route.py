@@ -5,17 +5,20 @@ import ipaddress
 import ssl
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
-import attrs
 import httpx
 
 
-@attrs.frozen
-class Route:
+class Route(NamedTuple):
     """Goes in a request's `route` extension. `tls` is needed for an https URL."""
 
     tls: ssl.SSLContext | None = None
-    proxy: httpx.URL | None = attrs.field(default=None, repr=False)
+    proxy: httpx.URL | None = None
+
+    def __repr__(self) -> str:
+        # A proxy's URL can hold a secret.
+        return f"Route(tls={self.tls!r})"
 
 
 def tls_context(ca_file: Path | None) -> ssl.SSLContext:

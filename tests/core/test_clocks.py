@@ -179,10 +179,16 @@ async def test_a_connection_that_waits_for_a_busy_loop_is_in_time(mock_clock, nu
     mock = MockUpstream("Hi")
     async with supervise(None, upstream(await nursery.start(mock.serve))) as sup:
         handle = await sup.submit("Hi")
-        while sup.statistics().streams[0].clock != "connect":
-            await trio.lowlevel.checkpoint()
-        mock_clock.jump(60)
+
+        class BusyWhileConnecting(trio.abc.Instrument):
+            def after_task_step(self, task):
+                if sup.statistics().streams[0].clock == "connect":
+                    trio.lowlevel.remove_instrument(self)
+                    mock_clock.jump(60)
+
+        trio.lowlevel.add_instrument(BusyWhileConnecting())
         assert (await handle.wait()).text == "Hi"
+        assert trio.current_time() >= 60
 
 
 async def test_a_finish_reason_does_not_excuse_what_was_never_read(autojump_clock):

@@ -412,3 +412,13 @@ async def test_chunks_overrule_a_length_and_the_connection_is_not_reused(nursery
     async with supervise(None, upstream(await serve_bytes(nursery, reply, hang_up=False))) as sup:
         assert (await sup.complete("Hi")).text == "Hi"
         assert sup.statistics().open_connections == 0
+
+
+@pytest.mark.parametrize("has_epoll", [True, False])
+async def test_more_sockets_than_one_pass_reads_all_get_their_turn(has_epoll, monkeypatch, nursery):
+    if not has_epoll:
+        monkeypatch.delattr("select.epoll", raising=False)
+    url = await nursery.start(MockUpstream("Hi there").serve)
+    async with supervise(None, upstream(url)) as sup:
+        handles = [await sup.submit("Hi") for _ in range(100)]
+        assert [(await handle.wait()).text for handle in handles] == ["Hi there"] * 100
