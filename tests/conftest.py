@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -9,8 +10,19 @@ import pytest
 import trio
 import trustme
 
+from tests.harness import forking
 from tests.harness.cluster import SERVER, Cluster, Valkey, kill
 from tests.harness.daemon import Daemon
+
+
+def pytest_collection_finish():
+    # Or each full collection goes through every test, and all the SDKs that they import.
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def quick_starts(request, monkeypatch):
+    monkeypatch.setattr(forking, "is_on", not request.node.get_closest_marker("real"))
 
 
 @pytest.fixture

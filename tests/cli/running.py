@@ -12,7 +12,8 @@ import termios
 import attrs
 import trio
 
-from tests.harness.daemon import PATIENCE, STREAMSUP
+from tests.harness.daemon import PATIENCE
+from tests.harness.forking import open_streamsup
 
 # An answer whose finish is `other`.
 OTHER = (
@@ -43,18 +44,40 @@ class Ran:
 
 
 async def streamsup(*arguments, stdin=b"", env=None, wrapper=(), patience=PATIENCE):
+    async def feed():
+        with contextlib.suppress(trio.BrokenResourceError):
+            async with process.stdin:
+                await process.stdin.send_all(stdin)
+
+    async def drain(pipe, into):
+        async for data in pipe:
+            into += data
+
+    out, err = bytearray(), bytearray()
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with trio.fail_after(patience):
-        process = await trio.run_process(
-            [*wrapper, *STREAMSUP, *map(str, arguments)],
-            stdin=stdin,
-            capture_stdout=True,
-            capture_stderr=True,
-            check=False,
-            env=os.environ | (env or {}),
-        )
-    ran = Ran(process.returncode, process.stdout, process.stderr.decode())
+        async with _ending(
+            await open_streamsup(*arguments, env=env, wrapper=wrapper, **pipes)
+        ) as process:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(feed)
+                nursery.start_soon(drain, process.stdout, out)
+                nursery.start_soon(drain, process.stderr, err)
+            ran = Ran(await process.wait(), bytes(out), err.decode())
     assert "Traceback" not in ran.err, ran.err
     return ran
+
+
+@contextlib.asynccontextmanager
+async def _ending(process):
+    try:
+        yield process
+    finally:
+        process.kill()
+        with trio.CancelScope(shield=True):
+            await process.wait()
+            for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+                await pipe.aclose()
 
 
 class Running:
@@ -96,27 +119,19 @@ class Running:
 @contextlib.asynccontextmanager
 async def started(*arguments, columns=None, env=None, stdin=subprocess.DEVNULL):
     """With `columns`, it runs on a terminal that wide, and stderr is part of what is seen."""
-    environment = os.environ | {"TERM": "xterm", "NO_COLOR": "", "LC_ALL": "C.UTF-8"} | (env or {})
+    environment = {"TERM": "xterm", "NO_COLOR": ""} | (env or {})
     files = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     if columns:
         ours, theirs = pty.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
         files = dict.fromkeys(files, theirs)
-        environment |= {"COLUMNS": str(columns), "LINES": "24"}
-    process = await trio.lowlevel.open_process(
-        [*STREAMSUP, *map(str, arguments)], env=environment, **files
-    )
+        environment |= {"COLUMNS": str(columns), "LINES": "24", "LC_ALL": "C.UTF-8"}
+    process = await open_streamsup(*arguments, env=environment, **files)
     if columns:
         os.close(theirs)
     output = trio.lowlevel.FdStream(ours) if columns else process.stdout
-    try:
+    async with output, _ending(process):
         yield Running(process, output)
-    finally:
-        process.kill()
-        with trio.CancelScope(shield=True):
-            await process.wait()
-            for stream in filter(None, (output, process.stderr)):
-                await stream.aclose()
 
 
 def prompt_of(request):

@@ -6,12 +6,11 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import trio
 
-STREAMSUP = [sys.executable, "-W", "error", "-m", "supervisor.cli"]
+from tests.harness.forking import STREAMSUP as STREAMSUP, open_streamsup
 
 # Only reached when something hangs.
 PATIENCE = 60
@@ -95,11 +94,12 @@ class Daemon:
         starts = self.log.count("ready on")
         wrapper = held.wrapper if held else wrapper
         with self._log.open("ab") as log:
-            self.process = await trio.lowlevel.open_process(
-                [*wrapper, *STREAMSUP, "serve", "--config", self.config],
+            self.process = await open_streamsup(
+                *["serve", "--config", self.config],
+                wrapper=wrapper,
                 stdin=subprocess.DEVNULL,
                 stderr=log,
-                env=os.environ | (env or {}),
+                env=env,
                 pass_fds=held.descriptors if held else (),
             )
         if wait:
