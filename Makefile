@@ -11,8 +11,9 @@ CLIENTS := .cache/clients
 demo: $(VENV)/.installed
 	@$(VENV)/bin/streamsup demo
 
+# Three workers suit two cores, as about half of the tests' time is spent waiting on real clocks.
 test: $(VENV)/.installed-test bytecode
-	$(VENV)/bin/pytest -n 2 --dist worksteal
+	$(VENV)/bin/pytest -n 3 --dist worksteal
 
 # A real model, real third-party clients, systemd's tools, and the slow tests.
 test-real: $(VENV)/.installed-test $(VENV)/.installed-real bytecode

@@ -112,10 +112,12 @@ def _take_orders():
     for name in _IMPORTED.split():
         importlib.import_module(f"supervisor.{name}")
     gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(0)) as orders:
         while True:
             order, fds, _, _ = socket.recv_fds(orders, 1 << 20, 4)
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
             if not order:
                 sys.exit()
             if not os.fork():
@@ -123,7 +125,6 @@ def _take_orders():
             for fd in fds:
                 os.close(fd)
     # Only a parent can learn a status, so each command has one of its own.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     news, *standard = fds
     if pid := os.fork():
         os.closerange(0, news)
