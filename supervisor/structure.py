@@ -106,14 +106,17 @@ def holds_more_values(json: bytes, limit: int) -> bool:
 
     Parsing takes its time by the value, and a limit on bytes lets millions of them through.
     """
-    if len(json) <= limit:
-        return False
+    return len(json) > limit and count_values(json, limit) > limit
+
+
+def count_values(json: bytes, enough: float = math.inf) -> int:
+    """A piece at a time, and no further than the piece that brings more than `enough`."""
     count, rest = 0, b""
     for start in range(0, len(json), _PIECE):
         marks, rest = punctuation(rest + json[start : start + _PIECE])
-        if (count := count + len(marks) - marks.count(b"}")) > limit:
-            return True
-    return False
+        if (count := count + len(marks) - marks.count(b"}")) > enough:
+            break
+    return count
 
 
 def plain_json(value: Any) -> Any:

@@ -42,6 +42,9 @@ class Audience(Protocol):
 
     async def wait_for_room(self, attempt: "Attempt") -> None: ...
 
+    def claim(self, size: int) -> None:
+        """Raise `Failure`, unless `size` more bytes may be used for a moment."""
+
     def look_again(self) -> None:
         """A deadline has come nearer."""
 
@@ -69,7 +72,7 @@ class Attempt:
         assert place.seat is not None
         self.place, self.seat = place, place.seat
         self.span = parent and parent.start_child(f"attempt {self.seat.upstream}")
-        self.reply = ReplyBuilder(request.expected)
+        self.reply = ReplyBuilder(request.expected, audience.claim)
         self.clocks = AttemptClocks(request.limits, audience.look_again)
         self.started = trio.current_time()
         self.bill = Bill(request, self.reply)

@@ -120,6 +120,11 @@ class Memory:
         self._grower, self._turn_ends = id, now + _TURN
         return Growth.STOP if self.used - self._copies > 1.25 * self.limit else Growth.GO
 
+    def may_copy(self, size: int) -> bool:
+        """Whether there is room for copies that cannot be made in steps. They are not counted, as
+        they are gone before anything else runs."""
+        return self.used - self._copies + size <= 1.4 * self.limit
+
     def pass_turn(self, id: str) -> None:
         """The stream has stopped growing, for now or for good."""
         if id == self._grower:

@@ -224,7 +224,7 @@ class Race:
             )
         return failure
 
-    # The next four are the attempts' `Audience`.
+    # The next five are the attempts' `Audience`.
 
     def take(self, attempt: Attempt, batch: list[Packed], size: int, is_last: bool) -> bool:
         reply = attempt.reply
@@ -253,6 +253,11 @@ class Race:
                 await self._sinks.wait_for_room()
             while not self._count(attempt):  # noqa: ASYNC110
                 await trio.sleep(_LOOK_AGAIN)
+
+    def claim(self, size: int) -> None:
+        if not self._memory.may_copy(size):
+            what = "what must be held of the reply in one piece"
+            raise too_large(what, "memory_bytes", self._memory.limit)
 
     def look_again(self) -> None:
         if self._watcher and (deadline := self._next_deadline()) < self._alarm.deadline:

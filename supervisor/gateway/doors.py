@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Awaitable
 from typing import Any, NamedTuple
 
 from supervisor.errors import BadRequest, Refused
@@ -59,11 +58,9 @@ class Doors:
                 await exchange.relay(stream, reply.render, reply.keep_alive)
             while stream.end is None:
                 await stream.feed(reply.gather)
-            if reply.rest:
-                sending: Awaitable[None] = exchange.write_long(reply.rest, writer.texts)
-            elif exchange.started:
+            if exchange.started:
                 return
-            elif stream.end.status == "completed":
+            if stream.end.status == "completed":
                 async with service.clients.turn_to_reply(stream.resident):
                     sending = exchange.reply_json(200, reply.whole(), writer.texts)
             else:

@@ -20,7 +20,7 @@ from supervisor.net.parser import HttpRequest, RequestParser
 from supervisor.request import parse_object
 from supervisor.service.callers import Caller
 from supervisor.service.clients import SMALL, ClientBuffers
-from supervisor.service.sockets import ClientSocket, Render
+from supervisor.service.sockets import ClientSocket, Render, Rendered
 from supervisor.service.streams import Replay
 from supervisor.wire.formats.texts import LongTexts
 from supervisor.wire.native import mend_escapes
@@ -164,34 +164,34 @@ class Exchange:
         self,
         chunks: Cursor | Replay,
         render: Render,
-        keep_alive: Callable[[], bytes] = lambda: SSE_COMMENT,
+        keep_alive: Callable[[], Rendered] = lambda: SSE_COMMENT,
     ) -> None:
         """Reply with server-sent events: `render` of each batch, of which `[End]` is the last, and
         `keep_alive()` after each long silence. `render` is called by whoever writes the chunks.
 
         The head goes out with the first bytes. If the stream fails before that, its `End` is not
-        rendered and the reply is left unstarted, so that the failure can have a status. If the
-        `End` is rendered as nothing, the reply stays open for more.
+        rendered and the reply is left unstarted, so that the failure can have a status.
         """
 
-        def frame(batch: list[Chunk]) -> bytes:
+        def framed(data: Rendered) -> Rendered:
+            return self._frame(data) if isinstance(data, bytes) else map(self._frame, data)
+
+        def frame(batch: list[Chunk]) -> Rendered:
             if type(end := batch[-1]) is not End:
-                return self._frame(data) if (data := render(batch)) else b""
-            if self.started or end.status == "completed":
-                data = render(batch)
-                return self._frame(data) + (self._last_chunk() if data else b"")
-            return b""
+                if isinstance(data := render(batch), bytes):
+                    return self._frame(data) if data else b""
+                return framed(data)
+            if not (self.started or end.status == "completed"):
+                return b""
+            last = framed(render(batch))
+            return last + self._last_chunk() if isinstance(last, bytes) else last
 
         self._client.watch()
-        await self._client.relay(chunks, frame, lambda: self._frame(keep_alive()))
+        await self._client.relay(chunks, frame, lambda: framed(keep_alive()))
 
     async def write(self, events: bytes) -> None:
         """Send server-sent events, ahead of a `relay` or after one that raised."""
         await self._client.send(self._frame(events))
-
-    async def write_long(self, data: bytes, texts: LongTexts) -> None:
-        """Send more of a reply that has started, with `texts` filled in."""
-        await self._client.send_parts(map(self._frame, texts.fill(data)), texts.size)
 
     async def finish(self) -> None:
         if self._owes_last_chunk:
@@ -216,7 +216,7 @@ class Exchange:
     async def _reply_long(self, status: int, body: bytes, texts: LongTexts) -> None:
         head = self._open_ended_head(status, "content-type: application/json\r\n")
         await self._client.send(head, held=texts.size)
-        await self.write_long(body, texts)
+        await self._client.send_parts(map(self._frame, texts.fill(body)), texts.size)
 
     def _frame(self, data: bytes) -> bytes:
         if not self.started:

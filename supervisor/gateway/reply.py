@@ -9,6 +9,7 @@ from supervisor.core.log import Cursor
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
 from supervisor.result import Result
+from supervisor.service.sockets import Rendered
 from supervisor.wire.formats.writer import EventRelay, Json, ReplyWriter
 from supervisor.wire.tap import Tap, TappedAttempt
 
@@ -33,39 +34,22 @@ class DoorReply:
     _relay: EventRelay | None = None
     _retries: int = 0
     _asked_model: str = attrs.Factory(lambda self: self._writer.model, takes_self=True)
-    # The last events, if they are left for the caller to send with the writer's long texts.
-    rest: bytes = b""
 
-    def render(self, batch: list[Chunk]) -> bytes:
+    def render(self, batch: list[Chunk]) -> Rendered:
+        writer, relay = self._writer, self._relay
         if type(end := batch[-1]) is End:
-            ending = self._ending(end)
-            if not self._writer.texts:
-                return ending
-            self.rest = ending
-            return b""
-        if self._relay is not None and Retry not in map(type, batch):
+            data = self._ending(end)
+        elif relay is None or Retry in map(type, batch):
+            data = self._written(batch)
+        else:
             # A client that is far behind gets its events at the pace of the chunks.
-            is_behind = self._relay.source.size > _ONE_WRITE
-            return self._relay.take(2 * len(batch) + 2 if is_behind else None)
-        events: list[bytes] = []
-        writer = self._writer
-        for chunk in batch:
-            if self._source is None and isinstance(chunk, _CONTENT):
-                events += self._go_on()
-            if type(chunk) is Retry:
-                self._source, self._retries = None, self._retries + 1
-                events += self._leave_relay()
-                events += writer.discard(chunk) if chunk.discard else ()
-            elif self._relay is not None:
-                continue
-            elif type(chunk) is Text or isinstance(chunk, Reasoning | Refusal):
-                events += writer.say(chunk.type, chunk.text)
-            elif type(chunk) is Opaque:
-                writer.keep(chunk)
-        return b"".join(events) + (self._relay.take() if self._relay else b"")
+            data = relay.take(2 * len(batch) + 2 if relay.source.size > _ONE_WRITE else None)
+        return writer.texts.fill(data) if writer.texts.mark else data
 
-    def keep_alive(self) -> bytes:
-        return (self._relay.take() if self._relay else b"") + self._writer.keep_alive()
+    def keep_alive(self) -> Rendered:
+        texts = self._writer.texts
+        data = (self._relay.take() if self._relay else b"") + self._writer.keep_alive()
+        return texts.fill(data) if texts else data
 
     def gather(self, batch: list[Chunk]) -> bool:
         if (sources := self._tap.sources) and sources[-1] is not self._source:
@@ -82,6 +66,25 @@ class DoorReply:
         self._note_issued()
         return whole
 
+    def _written(self, batch: list[Chunk]) -> bytes:
+        events: list[bytes] = []
+        writer = self._writer
+        writer.texts.size = self._stream.resident
+        for chunk in batch:
+            if self._source is None and isinstance(chunk, _CONTENT):
+                events += self._go_on()
+            if type(chunk) is Retry:
+                self._source, self._retries = None, self._retries + 1
+                events += self._leave_relay()
+                events += writer.discard(chunk) if chunk.discard else ()
+            elif self._relay is not None:
+                continue
+            elif type(chunk) is Text or isinstance(chunk, Reasoning | Refusal):
+                events += writer.say(chunk.type, chunk.text)
+            elif type(chunk) is Opaque:
+                writer.keep(chunk)
+        return b"".join(events) + (self._relay.take() if self._relay else b"")
+
     def _ending(self, end: End) -> bytes:
         writer = self._writer
         if end.status != "completed":
@@ -89,8 +92,6 @@ class DoorReply:
             return before + writer.break_off(Problem.of_end(end, self._tap))
         events = self._go_on() if self._source is None else []
         result, relay = self._result(), self._relay
-        if writer.texts:
-            writer.abridge()
         events += [relay.take(), *relay.ending(result)] if relay else writer.ending(result)
         self._note_issued()
         return b"".join(events)

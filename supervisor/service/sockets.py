@@ -3,7 +3,7 @@
 import functools
 import math
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import trio
 
@@ -15,7 +15,9 @@ from supervisor.net.accepting import FIRST_READ
 from supervisor.service.clients import CONNECTION_OVERHEAD, ClientBuffers, Stall
 from supervisor.service.streams import Replay
 
-Render = Callable[[list[Chunk]], bytes]
+# What is long comes in parts, each made only once the client has taken the one before.
+Rendered = bytes | Iterator[bytes]
+Render = Callable[[list[Chunk]], Rendered]
 
 # Seconds. Proxies and clients drop a reply that is silent for much longer.
 _SILENCE = 15
@@ -97,7 +99,10 @@ class ClientSocket:
             await self.send(part, held=held)
 
     async def relay(
-        self, chunks: Cursor | Replay, render: Render, keep_alive: Callable[[], bytes] | None = None
+        self,
+        chunks: Cursor | Replay,
+        render: Render,
+        keep_alive: Callable[[], Rendered] | None = None,
     ) -> None:
         """Send `render` of each batch up to the `End`, and `keep_alive()` after each silence.
 
@@ -108,11 +113,15 @@ class ClientSocket:
         silence = _SILENCE if keep_alive else math.inf
         now = trio.lowlevel.current_clock().current_time
         unsent, is_over, wrote_at = b"", False, now()
+        rendered: Rendered = b""
 
         def write(batch: list[Chunk]) -> bool:
-            nonlocal unsent, is_over, wrote_at
+            nonlocal rendered, unsent, is_over, wrote_at
             is_over = type(batch[-1]) is End
-            unsent += render(batch)
+            if not isinstance(more := render(batch), bytes):
+                rendered = more
+                return False
+            unsent += more
             if cursor and cursor.end and not is_over and len(unsent) < _TOGETHER:
                 # The rest is at hand, and a write costs more than many events.
                 return True
@@ -123,11 +132,14 @@ class ClientSocket:
         while not is_over:
             with trio.move_on_at(wrote_at + silence):
                 await chunks.feed(write)
-            if keep_alive and not (unsent or is_over) and now() >= wrote_at + silence:
-                unsent, wrote_at = keep_alive(), now()
-            if unsent:
+            if keep_alive and not (unsent or rendered or is_over) and now() >= wrote_at + silence:
+                rendered, wrote_at = keep_alive(), now()
+            if unsent or rendered:
                 await self.send(unsent, cursor=cursor)
-                unsent, wrote_at = b"", now()
+                for part in [rendered] if isinstance(rendered, bytes) else rendered:
+                    await self.send(part, cursor=cursor)
+                    await trio.lowlevel.checkpoint()
+                unsent, rendered, wrote_at = b"", b"", now()
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:

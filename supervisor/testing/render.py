@@ -12,7 +12,7 @@ import attrs
 import httpx
 import trio
 
-from ..wire.formats.writer import encode
+from ..wire.payload import encode
 from . import steps
 from .dialects import dialect_for
 from .reply import BROKEN_JSON, MockReply

@@ -14,7 +14,15 @@ from supervisor.request import PARAM_TABLES, Message
 from supervisor.wire.failures import MAX_VALUES, Failure, check_values, too_many
 from supervisor.wire.framing import HEARTBEAT, Event, Framer, SseFramer, WholeFramer, without_marker
 from supervisor.wire.output import ReplyBuilder
-from supervisor.wire.payload import Malformed, json_or_text, objects, starts_as_json
+from supervisor.wire.payload import (
+    PART,
+    Malformed,
+    count_halves,
+    is_strict_json,
+    json_or_text,
+    objects,
+    starts_as_json,
+)
 from supervisor.wire.tap import TappedAttempt
 
 # Stop sequences by each vendor's name.
@@ -223,9 +231,21 @@ class Decoder:
 
     def _checked(self, events: list[Event]) -> Iterator[Event]:
         for name, data in events:
-            if not self._out.ended and starts_as_json(data):
-                check_values(data, "an event")
+            if len(data) > PART and not self._out.ended:
+                self._check(data)
             yield name, data
+
+    def _check(self, data: bytes) -> None:
+        """Refuse a long event that would take too much time or memory to read."""
+        copies = 2
+        if starts_as_json(data):
+            check_values(data, "an event")
+            if not is_strict_json(data):
+                # It is parsed twice over, from a copy, and then mended.
+                copies = 4
+                if count_halves(data) > MAX_VALUES:
+                    raise too_many("an event that is not valid JSON", MAX_VALUES, "surrogates")
+        self._out.make_room(copies * len(data), data.isascii() and b"\\u" not in data)
 
     def _read(self, events: Iterable[Event]) -> None:
         out, read_event, raw, source = self._out, self._dialect.event, self._raw, self._source
@@ -246,6 +266,9 @@ class Decoder:
                     read_event(name, data)
                     if size > room:
                         data = b""
+                    elif len(data) > PART and source and source.abridge:
+                        data, elsewhere = source.abridge(data)
+                        out.count_copy(elsewhere)
                     kept.append((name, data, batch[before:]))
                     size += len(data) + _EVENT_OVERHEAD
                 elif name == b"error":

@@ -14,7 +14,7 @@ from supervisor.request import MAX_REQUEST_VALUES, Request, limit_values, parse_
 from supervisor.structure import Invalid, expect
 from supervisor.wire.dialect import Call, Dialect, Post, merged, overlaid, present
 from supervisor.wire.hints import names_of, phrase, rejected
-from supervisor.wire.payload import objects
+from supervisor.wire.payload import count_halves, objects
 from supervisor.wire.tap import Tap
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ _LONE_HALF = re.compile(
     rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F]\w\w)"
 )
 _MOST_HALVES = 100_000
+# Of those that have their partner, all must be looked at to find one that has not.
+_MOST_PAIRED = 1_000_000
 
 
 class Translation(NamedTuple):
@@ -212,9 +214,12 @@ _split = msgspec.json.Decoder(Fields).decode
 
 def mend_escapes(data: bytes) -> bytes:
     """JSON with U+FFFD for each half of an emoji, which JavaScript leaves where it cuts a text."""
-    mended = bytearray(data)
     # An escaped backslash starts no escape.
-    for count, half in enumerate(_LONE_HALF.finditer(data.replace(b"\\\\", b"  "))):
+    plain = data.replace(b"\\\\", b"  ")
+    if count_halves(plain) > _MOST_PAIRED:
+        raise Refused("too_large", f"the request has lone surrogates among over {_MOST_PAIRED}")
+    mended = bytearray(data)
+    for count, half in enumerate(_LONE_HALF.finditer(plain)):
         if count == _MOST_HALVES:
             raise Refused("too_large", f"the request has more than {count} lone surrogates")
         mended[half.start() : half.end()] = rb"\ufffd"

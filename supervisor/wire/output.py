@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, Protocol
 
 import attrs
+import msgspec
 
 from supervisor.chunks import (
     WHOLE_FINISHES,
@@ -20,10 +21,10 @@ from supervisor.chunks import (
     ToolDelta,
     Usage,
 )
-from supervisor.structure import punctuation
+from supervisor.structure import count_values
 from supervisor.wire.failures import Failure, stream_failure, too_many
 from supervisor.wire.finishes import is_worse, meaning_of
-from supervisor.wire.payload import mend, to_json
+from supervisor.wire.payload import PART, encode, is_strict_json, mend, to_json
 from supervisor.wire.repair import Echo, Opening, Pieces, join_surrogates
 from supervisor.wire.tools import Settled, ToolCalls
 
@@ -72,15 +73,17 @@ class ReplyBuilder:
     """
 
     __slots__ = (
-        "_blank_run", "_blank_run_ended", "_cited", "_content_at_finish", "_ended_in_thought",
-        "_finishes_early", "_halves", "_opening", "_other_bytes", "_overhead", "_unwritten",
-        "_usage", "answering", "answers", "batch", "characters", "ended", "expected",
+        "_blank_run", "_blank_run_ended", "_cited", "_claim", "_content_at_finish",
+        "_ended_in_thought", "_finishes_early", "_halves", "_opening", "_other_bytes", "_overhead",
+        "_unwritten", "_usage", "answering", "answers", "batch", "characters", "ended", "expected",
         "finish_detail", "finish_raw", "finish_reason", "gaps", "hour_cache_writes", "only_text",
         "searches", "states", "thoughts", "tools",
     )  # fmt: skip
 
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: Expected, claim: Callable[[int], None] | None = None) -> None:
+        """`claim` raises `Failure` unless so many more bytes may be used for a moment."""
         self.expected = expected
+        self._claim = claim
         self.finish_reason: str | None = None
         self.finish_raw: str | None = None
         # Why the model stopped, for a person.
@@ -186,8 +189,9 @@ class ReplyBuilder:
     def opaque(self, data: dict[str, Any]) -> None:
         """Keep state for the next turn, where it returns in the message's `opaque` list."""
         self._note_state()
-        encoded = self.hold_json(data)
-        self.batch.append(Opaque(0, self.expected.upstream, json.loads(mend(encoded))))
+        if not is_strict_json(self.hold_json(data)):
+            data = json.loads(mend(to_json(data)))
+        self.batch.append(Opaque(0, self.expected.upstream, msgspec.to_builtins(data)))
 
     def placed(self, item: dict[str, Any]) -> None:
         """Keep state that must return to this very spot in the message. See `Turn.in_order`."""
@@ -201,12 +205,29 @@ class ReplyBuilder:
         self._overhead += _CHUNK_OVERHEAD + _wide_bytes(text)
         return text
 
-    def hold_json(self, value: object) -> str:
-        """Like `hold`, for parsed JSON. Returns it as text."""
-        text = self.hold(to_json(value))
-        marks, _ = punctuation(text.encode(errors="replace"))
-        self._overhead += _VALUE_OVERHEAD * (len(marks) - marks.count(b"}"))
-        return text
+    def hold_json(self, value: object) -> bytes:
+        """Like `hold`, for parsed JSON. Returns it encoded."""
+        encoded = encode(value)
+        self._other_bytes += len(encoded)
+        self._unwritten += len(encoded)
+        self._overhead += _CHUNK_OVERHEAD + _VALUE_OVERHEAD * count_values(encoded)
+        self._overhead += 0 if encoded.isascii() else 4 * len(encoded)
+        return encoded
+
+    def joined(self, pieces: list[str]) -> str:
+        """The text of `pieces`, for opaque state."""
+        self.make_room(4 * sum(map(len, pieces)), all(map(str.isascii, pieces)))
+        return "".join(pieces)
+
+    def make_room(self, size: int, is_ascii: bool) -> None:
+        """Fail, unless there is memory for copies of text of `size` characters in all. One wide
+        character widens all the others, in most of those copies."""
+        if size > PART and self._claim is not None:
+            self._claim(size if is_ascii else 3 * size)
+
+    def count_copy(self, size: int) -> None:
+        """Count bytes that are kept as long as the output, and are not part of it."""
+        self._overhead += size
 
     def stopped(self, word: str | None, message: str | None = None) -> None:
         """Note the provider's word for why the model stopped. Of several, the worst counts."""
@@ -304,6 +325,8 @@ class ReplyBuilder:
         """Close a body that has ended, or has `broken` off. Raises `Failure` unless it is whole."""
         if broken and self._is_finish_idle:
             self._content_at_finish = -1
+        if pieces := [piece for draft in self.tools.drafts for piece in draft.fragments]:
+            self.make_room(3 * sum(map(len, pieces)), all(map(str.isascii, pieces)))
         calls = self.tools.settled()
         self._judge(calls)
         if self.finish_reason == "tool_calls" and not calls:

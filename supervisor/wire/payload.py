@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from types import UnionType
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -14,6 +14,8 @@ Struct = TypeVar("Struct", bound=msgspec.Struct)
 # A number of tokens. The bound keeps sums of them within what SQLite and JavaScript can hold.
 Count = Annotated[int, msgspec.Meta(ge=-(2**48), le=2**48)]
 
+# In characters, how much of a long text is copied at once.
+PART = 64 * 1024
 
 # Some gateways parse each token as JSON, so that a digit arrives as a number.
 _TEXT_FIELDS = {"content", "text", "delta", "refusal", "arguments", "partial_json", "id"}
@@ -24,6 +26,7 @@ _AS_WRITTEN = {"parse_int": str, "parse_float": str}
 
 UNDECODED = (ValueError, RecursionError, msgspec.DecodeError)
 
+_encode = msgspec.json.Encoder().encode
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 # What `parse_leniently` takes and msgspec does not, each with a stand-in that fits the same places.
 _CONTROLS = bytes.maketrans(bytes(range(32)), b"xxxxxxxxx  xx xxxxxxxxxxxxxxxxxx")
@@ -92,6 +95,11 @@ def mend(text: str) -> str:
     return text
 
 
+def count_halves(json: bytes) -> int:
+    """About how many surrogates are escaped in `json`, alone or in pairs."""
+    return json.count(rb"\ud") + json.count(rb"\uD")
+
+
 def parse_mended(text: str) -> Any:
     """Like `parse_leniently`, for a value that will be sent on, and so must be valid Unicode."""
     value = parse_leniently(text)
@@ -105,6 +113,29 @@ def parse_mended(text: str) -> Any:
 
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def encode(value: object) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        # Only surrogates fail to encode, and Python's escape for them is also JSON's.
+        return to_json(value).encode(errors="backslashreplace")
+
+
+def in_parts(pieces: list[str]) -> Iterator[str]:
+    """The text that `pieces` make up, in parts of about `PART` characters."""
+    part, size = [], 0
+    for first in range(0, len(pieces), 64):
+        some = pieces[first : first + 64]
+        # A step for each of millions of short pieces would hold up the event loop.
+        for text in ["".join(some)] if sum(map(len, some)) <= PART else some:
+            for start in range(0, len(text), PART):
+                part.append(text[start : start + PART])
+                if (size := size + len(part[-1])) >= PART:
+                    yield "".join(part)
+                    part, size = [], 0
+    yield "".join(part)
 
 
 def objects(value: object) -> list[dict[str, Any]]:

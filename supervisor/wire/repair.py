@@ -1,10 +1,10 @@
 """Putting right what providers do to text when they cut it into events."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from supervisor.wire.failures import Failure
-from supervisor.wire.payload import mend
+from supervisor.wire.payload import PART, in_parts, mend
 
 THINK_TAGS = ("<think>", "</think>")
 
@@ -181,11 +181,12 @@ def _end_of(text: str, count: int) -> int:
 class Transcript:
     """The `pieces` of a text so far, for when a server states the whole of it again."""
 
-    __slots__ = ("_close", "_compared", "pieces")
+    __slots__ = ("_close", "_compared", "_make_room", "pieces")
 
-    def __init__(self, tags: tuple[str, ...], pieces: Iterable[str] = ()) -> None:
-        self.pieces = list(pieces)
+    def __init__(self, tags: tuple[str, ...], make_room: Callable[[int, bool], None]) -> None:
+        self.pieces: list[str] = []
         self._close = tags[1] if tags else ""
+        self._make_room = make_room
         self._compared = 0
 
     def rest_of(self, whole: str) -> str:
@@ -193,28 +194,50 @@ class Transcript:
         # The sizes are compared first, so that a flood of short ones stays cheap.
         if not whole or 4 * len(whole) < self._compared:
             return ""
-        said, whole = mend("".join(self.pieces)), mend(whole)
-        rest = _beyond(said, whole)
-        if rest is None and self._close:
-            # Only one of the two may have the reasoning.
-            rest = _beyond(*(text.split(self._close, 1)[-1] for text in (said, whole)))
-        if rest is None:
-            raise Failure("malformed", "its whole message differs from the text that it streamed")
-        self.pieces[:], self._compared = [said, rest], len(said)
+        self._compared = sum(map(len, self.pieces))
+        if (rest := _beyond(self.pieces, whole)) is None:
+            rest = self._rest_of_altered(whole)
+        if rest:
+            self.pieces.append(rest)
         return rest
 
+    def _rest_of_altered(self, whole: str) -> str:
+        self._make_room(3 * (self._compared + len(whole)), whole.isascii())
+        given = "".join(self.pieces), whole
+        mended = mend(given[0]), mend(whole)
+        # Only one of the two may have the reasoning.
+        answers = tuple(text.split(self._close, 1)[-1] for text in mended if self._close)
+        for said, stated in dict.fromkeys([mended, answers or mended]):
+            if (said, stated) != given and (rest := _beyond([said], stated)) is not None:
+                return rest
+            if _squeezed(said).endswith(_squeezed(stated)):
+                return ""
+        raise Failure("malformed", "its whole message differs from the text that it streamed")
 
-def _beyond(said: str, whole: str) -> str | None:
-    """What `whole` has after `said`, whatever their white space. None if they disagree."""
-    if whole.startswith(said):
-        return whole[len(said) :]
-    known, wanted = _squeezed(said), _squeezed(whole)
-    if known.startswith(wanted) or known.endswith(wanted):
-        return ""
-    if not wanted.startswith(known):
-        return None
-    rest = whole[_end_of(whole, len(known)) :]
-    return rest.lstrip() if said[-1:].isspace() else rest
+
+def _beyond(said: list[str], whole: str) -> str | None:
+    """What `whole` has after `said`, whatever their white space. None if they disagree.
+
+    Both may be long, so neither is copied at once.
+    """
+    end = 0
+    for part in in_parts(said):
+        if not whole.startswith(part, end):
+            break
+        end += len(part)
+    else:
+        return whole[end:]
+    # The part of `whole` that the comparison has come to, and what of that is still to match.
+    window, ahead, end = "", "", 0
+    for known in map(_squeezed, in_parts(said)):
+        while len(ahead) < len(known) and end < len(whole):
+            window = whole[end : end + PART]
+            ahead, end = ahead + _squeezed(window), end + len(window)
+        if not ahead.startswith(known):
+            return "" if known.startswith(ahead) else None
+        ahead = ahead[len(known) :]
+    rest = whole[end - len(window) + _end_of(window, len(_squeezed(window)) - len(ahead)) :]
+    return rest.lstrip() if said[-1][-1:].isspace() else rest
 
 
 class Echo:

@@ -1,6 +1,7 @@
 """What a door learns of its stream besides the chunks: who answered, and in which words."""
 
 import math
+from collections.abc import Callable
 
 import attrs
 import msgspec
@@ -20,6 +21,8 @@ class TappedAttempt(msgspec.Struct, eq=False):
     size: int = 0
     # Past this size, an event is kept without its data. It is for a relay that can do without.
     room: float = math.inf
+    # Shortens a long event for keeping, and gives the bytes that it has kept elsewhere.
+    abridge: Callable[[bytes], tuple[bytes, int]] | None = None
     # The `Retry` chunks that came before its own.
     retries: int = 0
 

@@ -3,16 +3,19 @@
 Run with `-s` to see the figures.
 """
 
+import collections
 import contextlib
 import json
 import math
+import re
 import signal
 import socket
 
 import pytest
 import trio
 
-from supervisor.testing import MockUpstream, raw, stall, wait
+from supervisor.testing import MockUpstream, call_tool, raw, say, stall, think, wait
+from supervisor.wire.formats.state import TokenReader
 from tests.daemon.scripted import detach, reaches
 from tests.gateway.door import Door, chat_bytes, head, read_until
 from tests.harness.daemon import eventually
@@ -316,6 +319,78 @@ async def test_one_reply_of_half_the_limit(rig, path, fields):
     reply = await rig.request("POST", f"/v1/{path}", json={"model": "mock", **fields})
     assert reply.status_code == 200 and reply.content.count(b"x" * 3500) >= 2000
     assert await rig.peak() <= 1.25
+    await rig.until(memory_bytes=0)
+
+
+LINES = [f"{i} " + "x" * 3800 + '"\n' * 50 for i in range(1000)]
+DOORS = {
+    "chat/completions": asking("Hi"),
+    "messages": asking("Hi", max_tokens=9),
+    "responses": {"input": "Hi"},
+}
+
+
+def long_turn(kind, lines):
+    """The steps, and the long string that the client must get."""
+    if "call" in kind:
+        fragments = ['{"input":"', *(json.dumps(line)[1:-1] for line in lines), '"}']
+        fragments[1:2] = lines[:1] if kind == "wide call" else fragments[1:2]
+        whole = "".join(lines if kind == "parsed call" else fragments)
+        return [call_tool("f", *fragments)], whole
+    steps = [say(*lines)] if kind.endswith("text") else [think(*lines), call_tool("f", "{}")]
+    return steps, "".join(lines)
+
+
+def strings_in(reply):
+    """Those in a reply's JSON and its sealed state. The pieces of a field also come joined."""
+    found = collections.defaultdict(list)
+
+    def note(table):
+        for key, value in table.items():
+            found[key] += [value] if isinstance(value, str) else []
+        return table
+
+    for data in re.findall(r"^(?:data: )?(\{.*)", reply.text, re.MULTILINE):
+        json.loads(data, object_hook=note)
+    for token in found["signature"] + found["encrypted_content"]:
+        json.loads(json.dumps(TokenReader("").read(token)), object_hook=note)
+    return [text for texts in found.values() for text in (*texts, "".join(texts))]
+
+
+@pytest.mark.parametrize(
+    ("path", "model", "kind", "stream", "times"),
+    [
+        ("responses", "mock", "call", True, 4),
+        ("responses", "mock", "parsed call", False, 1),
+        ("responses", "mock", "reasoning", True, 5),
+        ("responses", "openai-responses", "text", True, 4),
+        ("responses", "openai-responses", "text", False, 1),
+        ("responses", "openai-responses", "call", True, 4),
+        ("chat/completions", "openai-responses", "text", True, 1),
+        ("chat/completions", "mock", "call", True, 1),
+        ("messages", "mock", "parsed call", False, 1),
+        ("messages", "anthropic", "parsed call", False, 1),
+        ("messages", "anthropic", "reasoning", True, 1),
+        ("messages", "openai-responses", "reasoning", True, 2),
+        ("chat/completions", "openai-responses", "reasoning", True, 2),
+        # These do not fit.
+        ("responses", "openai-responses", "wide text", False, 0),
+        ("messages", "mock", "wide call", False, 0),
+        ("chat/completions", "anthropic", "wide reasoning", False, 0),
+    ],
+)
+async def test_a_quarter_of_the_limit_in_one_piece(rig, path, model, kind, stream, times):
+    steps, whole = long_turn(kind, ["🙂", *LINES] if "wide" in kind else LINES)
+    await rig.start(16 * MB, "", "Hi", "Hi", steps)
+    fields = {"model": model, "stream": stream, **DOORS[path]}
+    if (path, kind) == ("responses", "parsed call"):
+        fields["tools"] = [{"type": "custom", "name": "f"}]
+    reply = await rig.request("POST", f"/v1/{path}", json=fields)
+    if times:
+        assert strings_in(reply).count(whole) >= times
+    else:
+        assert reply.status_code == 502 and "in one piece" in reply.text
+    assert await rig.peak() <= 1.5
     await rig.until(memory_bytes=0)
 
 

@@ -7,7 +7,11 @@ import msgspec
 import pytest
 
 from supervisor.chunks import encode_lines
+from supervisor.errors import Refused
+from supervisor.wire.failures import Failure
+from supervisor.wire.native import split_fields
 from supervisor.wire.payload import Malformed, is_whole_json, parse_leniently
+from supervisor.wire.repair import Transcript
 from tests.wire.reading import read, start
 from tests.wire.samples import JSON, SAMPLES, says
 from tests.wire.test_requests import HELLO, post
@@ -129,6 +133,31 @@ def test_long_arguments_go_back_without_being_parsed(dialect):
     _, peak = memory_taken(lambda: sent.append(post(dialect, messages=messages)))
     assert b":" + arguments.encode() in msgspec.json.encode(sent[0].body)
     assert peak < len(arguments)
+
+
+@pytest.mark.parametrize("spacing", ["{}", " {}", "{}".center(200_000)], ids=len)
+@pytest.mark.parametrize("more", ["", "more"])
+def test_a_long_text_that_is_restated_is_compared_without_a_copy(spacing, more):
+    words = [f"word {i}\n" * 10 for i in range(20_000)]
+    transcript = Transcript((), lambda size, is_ascii: None)
+    transcript.pieces += words
+    whole, rests = spacing.format("".join(words)) + more, []
+    _, peak = memory_taken(lambda: rests.append(transcript.rest_of(whole)))
+    assert rests == [more] and peak < len(whole) / 2
+    with pytest.raises(Failure, match="differs"):
+        transcript.rest_of(whole.replace("word 19998", "ward 19998"))
+
+
+def test_an_event_of_millions_of_half_emoji_is_refused():
+    failure = read("openai", delta(content="\ud83d" * 1_000_000)).failure
+    assert failure.reason == "too_large" and "surrogates" in failure.detail
+    assert read("openai", says("openai", "🙂" * 1_000_000)).failure is None
+
+
+def test_half_an_emoji_is_not_looked_for_among_millions_of_whole_ones():
+    assert split_fields(json.dumps({"a": "🙂" * 1_000_000}).encode())
+    with pytest.raises(Refused, match="lone surrogates"):
+        split_fields(json.dumps({"a": "🙂" * 1_000_000 + "\ud83d"}).encode())
 
 
 def test_the_quick_check_agrees_with_the_parser():

@@ -1,7 +1,8 @@
 """Gemini's generateContent."""
 
 from ...chunks import Usage
-from ...wire.formats.writer import Fault, Json, ReplyBlock, ReplyWriter, encode
+from ...wire.formats.writer import Fault, Json, ReplyBlock, ReplyWriter
+from ...wire.payload import encode
 
 _REASONS = {
     "stop": "STOP",

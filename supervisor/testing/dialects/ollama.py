@@ -1,7 +1,8 @@
 """Ollama's native chat."""
 
 from ...chunks import Usage
-from ...wire.formats.writer import Fault, Json, ReplyBlock, ReplyWriter, encode
+from ...wire.formats.writer import Fault, Json, ReplyBlock, ReplyWriter
+from ...wire.payload import encode
 
 
 class OllamaWriter(ReplyWriter):

@@ -277,8 +277,9 @@ class Anthropic(Dialect):
         if kept.fields.get("type") == "thinking":
             if not kept.signature:
                 return
-            kept.fields.update(thinking="".join(kept.thinking), signature="".join(kept.signature))
-        elif arguments := "".join(kept.input):
+            kept.fields["thinking"] = self.out.joined(kept.thinking)
+            kept.fields["signature"] = self.out.joined(kept.signature)
+        elif arguments := self.out.joined(kept.input):
             check_values(arguments.encode(errors="replace"), "the input of the server's own tool")
             try:
                 kept.fields["input"] = parse_leniently(arguments)

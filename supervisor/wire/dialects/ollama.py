@@ -128,7 +128,7 @@ class Ollama(Dialect):
             if event.prompt_eval_count or event.eval_count:
                 out.usage = Usage(event.prompt_eval_count or 0, event.eval_count or 0)
             if any(self._thoughts) and out.tools.drafts:
-                out.opaque({"thinking": "".join(self._thoughts)})
+                out.opaque({"thinking": out.joined(self._thoughts)})
             out.stopped(event.done_reason or "stop")
             out.end()
 

@@ -167,9 +167,9 @@ class ReasoningState:
         ):
             return
         state = present(
-            reasoning_content="".join(self.thoughts) or None,
+            reasoning_content=self._out.joined(self.thoughts) or None,
             reasoning_details=[
-                fields | {key: "".join(pieces) for key, pieces in prose.items()}
+                fields | {key: self._out.joined(pieces) for key, pieces in prose.items()}
                 for fields, prose in self._details
             ],
             extra_content=self._extras or None,
@@ -194,7 +194,7 @@ class OpenAI(Dialect):
         super().__init__(out)
         self._state = ReasoningState(out)
         self._is_whole = False
-        self._said = Transcript(out.expected.tags)
+        self._said = Transcript(out.expected.tags, out.make_room)
         # How many pieces of the text came in a `message`, or -1 if those restate it.
         self._messages = 0
         self._has_plain_reasoning = False

@@ -235,7 +235,7 @@ class OpenAIResponses(Dialect):
         if self.out.characters:
             self.out.text(_BETWEEN)
         self._speaking = key
-        self._messages.append(Transcript(self.out.expected.tags))
+        self._messages.append(Transcript(self.out.expected.tags, self.out.make_room))
         self._said = self._messages[-1].pieces
 
     def _restate(self, key: Hashable, text: str) -> None:
@@ -295,7 +295,8 @@ class OpenAIResponses(Dialect):
     def _catch_up_text(self, output: list[dict[str, Any]]) -> None:
         out = self.out
         messages = [reshape(fields, _Item) for fields in output if fields.get("type") == "message"]
-        said = Transcript(out.expected.tags, (p for said in self._messages for p in said.pieces))
+        said = Transcript(out.expected.tags, out.make_room)
+        said.pieces += (piece for message in self._messages for piece in message.pieces)
         out.text(said.rest_of(_BETWEEN.join(item.text for item in messages if item.text)))
         parts = [part for item in messages for part in item.content or ()]
         if out.only_text:

@@ -15,11 +15,10 @@ from supervisor.wire.formats.writer import (
     ReplyBlock,
     ReplyWriter,
     calls_to_send,
-    encode,
     reason_of,
 )
 from supervisor.wire.native import Fields
-from supervisor.wire.payload import UNDECODED
+from supervisor.wire.payload import UNDECODED, encode
 from supervisor.wire.tap import Tapped, TappedAttempt
 
 _FIELDS = {"text": "content", "reasoning": "reasoning_content", "refusal": "refusal"}
@@ -49,7 +48,8 @@ class ChatWriter(ReplyWriter):
 
     def prepare(self, request: bytes, result: Result) -> None:
         if result.opaque and result.tool_calls:
-            self._issued = [ChatRequest.decode(request).to_remember(result)]
+            key = ChatRequest.decode(request).state_key(result.tool_calls[0])
+            self._issued = [(key, encode(self.texts.shortened(result.message["opaque"])))]
 
     def issued(self) -> Iterator[tuple[str, bytes]]:
         return iter(self._issued)
@@ -77,9 +77,10 @@ class ChatWriter(ReplyWriter):
         self.note(result)
         events = self.leave()
         for index, call in enumerate(calls_to_send(result)):
-            block = ReplyBlock("tool", index, [call.arguments], call.id, call.name, index)
+            arguments = self.texts.join([call.arguments])
+            block = ReplyBlock("tool", index, [arguments], call.id, call.name, index)
             self.blocks.append(block)
-            events.append(self._call_event(block, _call(block, call.arguments)))
+            events.append(self._call_event(block, _call(block, arguments)))
         return [*events, *self.extras(), *self.closing(reason_of(result)), *self.marker]
 
     def closing(self, reason: str) -> list[bytes]:
@@ -108,7 +109,7 @@ class ChatWriter(ReplyWriter):
             self._extras["annotations"] = notes
         if result.opaque or result.reasoning:
             # Even when empty, this tells the next request that the reasoning is ours to remove.
-            self._extras["opaque"] = result.message.get("opaque", [])
+            self._extras["opaque"] = self.texts.shortened(result.message.get("opaque", []))
 
     def extras(self, without: str = "") -> list[bytes]:
         return [self.choice({k: v}) for k, v in self._extras.items() if k != without]

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import attrs
 import msgspec
 
+from supervisor.chunks import ToolCall
 from supervisor.config import Upstream
-from supervisor.result import Result
 from supervisor.structure import Invalid, checked, expect, structure, unknown, within
 from supervisor.wire.dialect import HINTS, Call, Dialect, Post, overlaid
 from supervisor.wire.formats.state import call_key, is_good_id
@@ -174,13 +174,11 @@ class ChatRequest(NativeRequest):
         )
         return outline, attrs.evolve(post, body=body)
 
-    def to_remember(self, result: Result) -> tuple[str, bytes]:
-        """The reply's state, under its first call. Few clients return `opaque`, but all of them
-        return the calls."""
-        states = msgspec.json.encode(result.message["opaque"])
+    def state_key(self, call: ToolCall) -> str:
+        """What to remember a reply's state under, given its first call. Few clients return
+        `opaque`, but all of them return the calls."""
         place = len(skim(self.body, "messages", list[msgspec.Raw]))
-        call = result.tool_calls[0]
-        return call_key(call.id, call.name, call.arguments, place, self.opening()), states
+        return call_key(call.id, call.name, call.arguments, place, self.opening())
 
 
 def includes_usage(body: Fields) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import msgspec
 
 from supervisor.chunks import Packed, Usage, replace
 from supervisor.result import Result
@@ -14,13 +15,12 @@ from supervisor.wire.formats.writer import (
     ReplyBlock,
     ReplyWriter,
     TypedRelay,
-    encode,
     named_event,
     parse_event,
     reason_field,
 )
 from supervisor.wire.native import Fields, field
-from supervisor.wire.payload import json_or_text, objects
+from supervisor.wire.payload import encode, objects
 from supervisor.wire.tap import TappedAttempt
 
 _REASONS = {
@@ -64,7 +64,7 @@ class MessagesWriter(ReplyWriter):
         return [named_event("message_start", message=self._message([], None))]
 
     def block_start(self, block: ReplyBlock) -> list[bytes]:
-        content = _content(block, done=False)
+        content = self._content(block, done=False)
         return [named_event("content_block_start", index=block.index, content_block=content)]
 
     def delta(self, block: ReplyBlock, text: str) -> list[bytes]:
@@ -79,11 +79,7 @@ class MessagesWriter(ReplyWriter):
 
     def ending(self, result: Result) -> list[bytes]:
         calls = [
-            replace(
-                call,
-                id=good_id(call.id, self.id),
-                arguments=encode(parsed_arguments(call.arguments)).decode(),
-            )
+            replace(call, id=good_id(call.id, self.id), arguments=_as_object(call.arguments))
             for call in result.tool_calls
         ]
         if calls and result.text.isspace():
@@ -97,7 +93,7 @@ class MessagesWriter(ReplyWriter):
 
     def whole(self, reason: str) -> Json:
         self.leave()
-        content = [_content(block, done=True) for block in self.blocks]
+        content = [self._content(block, done=True) for block in self.blocks]
         return self._message(content, self._stop_reason(reason))
 
     def ping(self) -> bytes:
@@ -123,6 +119,17 @@ class MessagesWriter(ReplyWriter):
         details = {} if error.code is None else {"details": {"error_code": error.code}}
         fields = {"type": type, "message": message, **details, **reason_field(error)}
         return {"type": "error", "error": fields}
+
+    def _content(self, block: ReplyBlock, *, done: bool) -> Json:
+        if block.kind == "state":
+            return {"type": "redacted_thinking", "data": block.token}
+        text = block.text if done else ""
+        if block.kind == "tool":
+            call = {"type": "tool_use", "id": block.id, "name": block.name}
+            return call | {"input": self.texts.as_object(text)}
+        if block.kind == "reasoning":
+            return {"type": "thinking", "thinking": text, "signature": block.token}
+        return {"type": "text", "text": text}
 
     def _stop_reason(self, reason: str) -> str:
         is_refusal = reason == "stop" and any(block.kind == "refusal" for block in self.blocks)
@@ -155,20 +162,9 @@ def _delta(block: ReplyBlock, type: str, name: str, value: str) -> bytes:
     return named_event("content_block_delta", index=block.index, delta={"type": type, name: value})
 
 
-def _content(block: ReplyBlock, *, done: bool) -> Json:
-    if block.kind == "state":
-        return {"type": "redacted_thinking", "data": block.token}
-    text = block.text if done else ""
-    if block.kind == "tool":
-        return {"type": "tool_use", "id": block.id, "name": block.name, "input": _input(text)}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": block.token}
-    return {"type": "text", "text": text}
-
-
-def _input(arguments: str) -> Json:
-    value = json_or_text(arguments)
-    return value if isinstance(value, dict) else {}
+def _as_object(arguments: str) -> str:
+    value = parsed_arguments(arguments)
+    return arguments.strip() if isinstance(value, msgspec.Raw) else encode(value).decode()
 
 
 class MessagesRelay(TypedRelay):
@@ -241,7 +237,7 @@ class MessagesRelay(TypedRelay):
     def whole(self) -> Json | None:
         for block, pieces in self._blocks.values():
             if arguments := "".join(pieces.pop("partial_json", ())):
-                block["input"] = _input(arguments)
+                block["input"] = self.writer.texts.as_object(arguments)
             texts = {name: self.writer.texts.join(parts) for name, parts in pieces.items()}
             block |= {name: f"{block.get(name) or ''}{text}" for name, text in texts.items()}
         content = [block for block, _ in self._blocks.values()]
@@ -264,7 +260,7 @@ class MessagesRelay(TypedRelay):
                 for name, value in delta.items():
                     if name in ("text", "thinking", "partial_json") and isinstance(value, str):
                         # The stream's own string, if it has one, takes no more memory.
-                        said = (getattr(chunk, "text", chunk) for chunk in made)
+                        said = (getattr(c, "text", getattr(c, "arguments", c)) for c in made)
                         same = next((str(text) for text in said if text == value), value)
                         pieces.setdefault(name, []).append(same)
                     elif name == "citation" and isinstance(block.get("citations"), list):

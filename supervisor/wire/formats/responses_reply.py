@@ -1,8 +1,11 @@
 """Replies of OpenAI's Responses API."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from itertools import starmap
 from typing import Any
+
+import msgspec
 
 from supervisor.chunks import Reasoning
 from supervisor.result import Result
@@ -14,18 +17,18 @@ from supervisor.wire.formats.responses_request import (
     returns_reasoning,
 )
 from supervisor.wire.formats.state import OURS, key_of, mark
+from supervisor.wire.formats.texts import LongTexts
 from supervisor.wire.formats.writer import (
     Fault,
     Json,
     ReplyBlock,
     ReplyWriter,
     TypedRelay,
-    encode,
     named_event,
     parse_event,
 )
 from supervisor.wire.native import Fields, field
-from supervisor.wire.payload import json_or_text, objects
+from supervisor.wire.payload import UNDECODED, encode, is_strict_json, json_or_text, objects
 from supervisor.wire.tap import TappedAttempt
 
 # For each kind of block: the stem of its events' names, and the field that holds its whole value.
@@ -157,7 +160,8 @@ class ResponsesWriter(ReplyWriter):
             calls = [item for item in self.output if item.get("type") == "function_call"]
             if reasoning and calls:
                 request = ResponsesRequest.decode(self._request)
-                yield request.reasoning_key(calls[0]), encode(reasoning)
+                call = calls[0] | {"arguments": self.texts.whole(str(calls[0].get("arguments")))}
+                yield request.reasoning_key(call), encode(reasoning)
                 yield lost_reasoning_key(request.upstream), b"true"
         if self._may_be_referred_to and self.upstream_id:
             # Unless a relay says otherwise, what is stored under this id is a failed attempt.
@@ -215,7 +219,7 @@ class ResponsesWriter(ReplyWriter):
         item: Json = {"id": self._item_id(block), "status": "completed" if done else "in_progress"}
         text = block.text if done else ""
         if block.kind == "tool":
-            return item | {"call_id": block.id} | _call(self._tool(block), text)
+            return item | {"call_id": block.id} | _call(self._tool(block), text, self.texts)
         parts = [_part(block, text)] if text else []
         if block.kind in ("reasoning", "state"):
             sealed = {"encrypted_content": block.token} if block.token else {}
@@ -223,18 +227,30 @@ class ResponsesWriter(ReplyWriter):
         return item | {"type": "message", "role": "assistant", "content": parts}
 
 
-def _call(tool: ClientTool, arguments: str) -> Json:
-    value = json_or_text(arguments) if tool.call != "function_call" else None
+def _call(tool: ClientTool, arguments: str, texts: LongTexts) -> Json:
     if tool.call == "tool_search_call":
-        return {"type": tool.call, "execution": "client", "arguments": value or {}}
+        return {"type": tool.call, "execution": "client", "arguments": texts.as_object(arguments)}
     call: Json = {"type": tool.call, "name": tool.name}
     call |= {"namespace": tool.namespace} if tool.namespace else {}
     # Without this, Codex passes the arguments to its other agents as if they were encrypted.
     call |= {"encrypted_function_args": []} if tool.has_secrets else {}
     if tool.call == "function_call":
         return call | {"arguments": arguments}
-    text = value.get("input") if isinstance(value, dict) else None
-    return call | {"input": text if isinstance(text, str) else arguments}
+    text = _input_in(texts.whole(arguments))
+    return call | {"input": texts.join([text]) if isinstance(text, str) else arguments}
+
+
+class _FreeText(msgspec.Struct):
+    input: str | None = None
+
+
+def _input_in(arguments: str) -> object:
+    if is_strict_json(arguments):
+        # This builds no other value, however many there are.
+        with contextlib.suppress(*UNDECODED):
+            return msgspec.json.decode(arguments, type=_FreeText).input
+        return None
+    return value.get("input") if isinstance(value := json_or_text(arguments), dict) else None
 
 
 def _part(block: ReplyBlock, text: str) -> Json:
@@ -260,6 +276,7 @@ class ResponsesRelay(TypedRelay):
 
     def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
+        source.abridge = writer.texts.abridge
         self._earlier, self._sequence = [*writer.output], self.writer.sequence
         self._earlier_ids = {str(item.get("id")) for item in self._earlier}
         # SDKs refuse an id that changes, so the reply and each item keep their first.

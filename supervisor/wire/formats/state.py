@@ -20,6 +20,7 @@ from supervisor.config import Upstream
 from supervisor.errors import BadRequest, Refused
 from supervisor.request import MAX_REQUEST_VALUES
 from supervisor.structure import punctuation
+from supervisor.wire.formats.texts import LongTexts, pack
 from supervisor.wire.native import Fields, Recall
 from supervisor.wire.payload import json_or_text
 
@@ -42,8 +43,8 @@ def mark(upstream: str, token: str) -> str:
     return f"{_MARKED}{upstream.encode().hex()}_{token}"
 
 
-def seal(states: list[State]) -> str:
-    return _SEALED + _pack(msgspec.json.encode(states))
+def seal(states: list[State], texts: LongTexts | None = None) -> str:
+    return _SEALED + (LongTexts() if texts is None else texts).packed(states)
 
 
 @attrs.define
@@ -104,7 +105,7 @@ def items_of(read: Iterable[object], upstream: str) -> list[dict[str, Any]]:
 
 def good_id(id: str, unique: str) -> str:
     """An id for a call that any server takes. `given_id` is the way back."""
-    return id if is_good_id(id) else f"{_CALL_ID}{unique[:8]:_<8}{_pack(id.encode())}"
+    return id if is_good_id(id) else f"{_CALL_ID}{unique[:8]:_<8}{pack(id.encode())}"
 
 
 def given_id(id: object) -> object:
@@ -155,10 +156,6 @@ def mark_strangers(
         return found[0] if issuer == first else found[1] + mark(issuer, token).encode()
 
     body[history] = msgspec.Raw(pattern.sub(marked, bytes(body[history]), _MOST_TOKENS))
-
-
-def _pack(data: bytes) -> str:
-    return base64.urlsafe_b64encode(data).decode().rstrip("=")
 
 
 def _unpack(text: str) -> bytes:

@@ -12,21 +12,11 @@ from supervisor.result import Result
 from supervisor.wire.formats.state import State, seal, token_key
 from supervisor.wire.formats.texts import LongTexts
 from supervisor.wire.native import Fields
-from supervisor.wire.payload import UNDECODED, json_or_text, to_json
+from supervisor.wire.payload import UNDECODED, encode, json_or_text
 from supervisor.wire.tap import Tapped, TappedAttempt
 
 Json = dict[str, Any]
 Prose = Literal["text", "reasoning", "refusal"]
-
-_encode = msgspec.json.Encoder().encode
-
-
-def encode(value: object) -> bytes:
-    try:
-        return _encode(value)
-    except UnicodeEncodeError:
-        # Only surrogates fail to encode, and Python's escape for them is also JSON's.
-        return to_json(value).encode(errors="backslashreplace")
 
 
 def named_event(type: str, /, **fields: object) -> bytes:
@@ -147,13 +137,13 @@ class ReplyWriter(abc.ABC):
         self.usage, calls = result.end.usage, calls_to_send(result)[: self.most_calls]
         if self.block is not None and self.block.kind == "text" and result.citations:
             self.block.sources = [source for source in result.citations if source.url]
-            self.block.length = self.texts.length(self.block.text)
+            self.block.length = sum(self.texts.length(str(piece)) for piece in self.block.pieces)
         events = self.leave()
         # State after the last words is never needed, and clients take the last block as the answer.
         if self.states and (calls or not result.text):
             events += self.enter(ReplyBlock("state", self.next_index, token=self.sign()))
         for call in calls:
-            events += self.call_tool(call.id, call.name, [call.arguments])
+            events += self.call_tool(call.id, call.name, [self.texts.join([call.arguments])])
         return [*events, *self.finish(reason_of(result)), *self.marker]
 
     def whole_of(self, result: Result) -> Json:
@@ -170,11 +160,6 @@ class ReplyWriter(abc.ABC):
                 self.say(kind, text)
         self.ending(result)
         return self.whole(reason_of(result))
-
-    def abridge(self) -> None:
-        """Put a stand-in for the open block's text, which the end of a stream may repeat."""
-        if (block := self.block) is not None:
-            block.pieces = [self.texts.join(list(map(str, block.pieces)))]
 
     def text_of(self, *kinds: Prose) -> str:
         return "".join(block.text for block in self.blocks if block.kind in kinds)
@@ -193,13 +178,16 @@ class ReplyWriter(abc.ABC):
         if (block := self.block) is None:
             return self.open()
         self.block = None
+        if self.texts.size:
+            # The events that end a block may repeat its text.
+            block.pieces = [self.texts.join(list(map(str, block.pieces)))]
         if block.kind == "reasoning":
             block.token = self.sign()
         return self.block_stop(block)
 
     def sign(self) -> str:
         states, self.states = self.states, []
-        return seal(states)
+        return seal(states, self.texts)
 
     # A format overrides what follows.
 
