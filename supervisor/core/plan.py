@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
@@ -33,6 +34,7 @@ _ONLY_FOR_STREAMS = dict.fromkeys(("first_token", "idle", "stall", "think"), mat
 
 # A request with more commas than this is translated in a thread, as that can take seconds.
 _MANY_VALUES = 5000
+_LONG_PROMPT = 16 * 1024
 
 _MOST_DROPPED = 32
 
@@ -64,7 +66,15 @@ class Plan:
         allowance: Allowance | None = None,
     ) -> None:
         self.config = config = endpoints.config
-        self.encoded = _encode(request, config.limits.request_bytes)
+        self._encoded = _encode(request, config.limits.request_bytes)
+        # Its bytes, and the most that it takes beyond those until `trim`.
+        self.size = self.spare = len(self._encoded)
+        self._is_trimmed = False
+        self._prompt: str | None = None
+        if owner is None and len(request.prompt or "") > _LONG_PROMPT:
+            # The caller is in this process and has the text already, so it is shared, not copied.
+            self._prompt, self.spare = request.prompt, max(self.size, sys.getsizeof(request.prompt))
+            self._encoded = msgspec.json.encode(request.to_json() | {"prompt": ""})
         self.owner, self.detached, self.created = owner, detached, created
         self.label, self.store = request.label, request.store
         self.recover = request.recover or recover
@@ -114,6 +124,16 @@ class Plan:
         # A 429 for a model or key that the request chose holds only those that choose the same.
         is_own = self._key is not None or self.has_own_model
         self.scope = (self.first, hash((self._model, self._key))) if is_own else None
+
+    @property
+    def encoded(self) -> bytes:
+        """The request as JSON, with no key."""
+        # Read once, as a translation's thread may be here too.
+        if (prompt := self._prompt) is not None:
+            fields = msgspec.json.decode(self._encoded, type=dict[str, msgspec.Raw])
+            self._encoded = msgspec.json.encode({**fields, "prompt": prompt})
+            self._prompt = None
+        return self._encoded
 
     @property
     def total_was_lowered(self) -> bool:
@@ -172,7 +192,7 @@ class Plan:
             self._refusing.pop(name, None)
         elif known and known.prefill == prefill and (same := known.moved_to(endpoint)):
             return same
-        if self.encoded.count(b",") > _MANY_VALUES:
+        if self._encoded.count(b",") > _MANY_VALUES:
             translate = functools.partial(self._translate, request, endpoint, prefill)
             turn = self._endpoints.translating
             known = await trio.to_thread.run_sync(translate, limiter=turn, abandon_on_cancel=True)
@@ -181,6 +201,8 @@ class Plan:
                 raise Refused("forbidden", why)
         else:
             known = self._translate(request, endpoint, prefill)
+        if self._is_trimmed or name != self.first:
+            known = attrs.evolve(known, body=_trimmed(known.body))
         self._prepared[name] = known
         if name != self.first:
             self.extra_size = sum(len(r.body) for n, r in self._prepared.items() if n != self.first)
@@ -195,6 +217,16 @@ class Plan:
         except Refused as error:
             self._refusing[name] = error.message
             return None
+
+    def trim(self) -> None:
+        """Give back the room to grow that msgspec leaves in JSON, which is half as much again."""
+        if self._is_trimmed:
+            return
+        self._encoded, self._is_trimmed = _trimmed(self.encoded), True
+        if self.tap:
+            self.tap.request = self.encoded
+        first = self._prepared[self.first]
+        self._prepared[self.first] = attrs.evolve(first, body=_trimmed(first.body))
 
     def redact(self, text: str) -> str:
         return redact(text, {self._key or ""}.union(*self._secrets))
@@ -251,7 +283,7 @@ class Plan:
             model=call.model,
             url=post.url,
             headers=post.headers,
-            body=_to_keep(post.body),
+            body=msgspec.json.encode(post.body),
             prefill=prefill,
             expected=Expected(
                 upstream=name,
@@ -359,7 +391,7 @@ def _encode(request: Request, limit: int) -> bytes:
     try:
         if request.api_key:
             check_header("api_key", request.api_key)
-        encoded = _to_keep(request.to_json())
+        encoded = msgspec.json.encode(request.to_json())
     except UnicodeEncodeError:
         raise BadRequest("the request has text that is not valid Unicode") from None
     except ValueError as error:
@@ -369,9 +401,8 @@ def _encode(request: Request, limit: int) -> bytes:
     return encoded
 
 
-def _to_keep(value: object) -> bytes:
-    """JSON, without the room to grow that msgspec leaves, which is half as much again."""
-    return bytes(memoryview(msgspec.json.encode(value)))
+def _trimmed(encoded: bytes) -> bytes:
+    return bytes(memoryview(encoded))
 
 
 def _is_native(request: Request) -> TypeGuard["NativeRequest"]:

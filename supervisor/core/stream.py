@@ -94,6 +94,8 @@ class StreamTask:
         else:
             shared.scheduler.hold(place)
             allowance.review()
+        if not self.has_place:
+            plan.trim()
 
     @property
     def has_place(self) -> bool:
@@ -163,6 +165,7 @@ class StreamTask:
         if (step := await recovery.next_attempt(failure, self.log, clocks.budget_left)) is None:
             raise failure
         self._move_to(Phase.BACKOFF)
+        self.plan.trim()
         scheduler.leave(self._place)
         number = self._earlier_attempts + len(recovery.timeline) + 1
         reason, discard = (
@@ -243,8 +246,7 @@ class StreamTask:
         return Place(
             owner=plan.owner,
             demand=plan.demand(route, self._recovery.excluded),
-            # The socket holds a copy of the request while it is being sent.
-            size=RUNNING_OVERHEAD + len(plan.encoded),
+            size=RUNNING_OVERHEAD + plan.spare,
             accepted=self._recovery.accepted,
             conversation=plan.conversation,
             avoid=self._recovery.last_replica,

@@ -270,7 +270,7 @@ class Supervisor:
             created=0,
             allowance=self._allowance_for(owner, False),
         )
-        size = 2 * len(plan.encoded) + QUEUED_OVERHEAD
+        size = 2 * plan.size + QUEUED_OVERHEAD
         self.memory.admit(owner, size)
         try:
             prepared = await plan.prepare(plan.first, request=request)
@@ -363,7 +363,7 @@ class Supervisor:
             allowance=self._allowance_for(owner, not id),
         )
         # As much again for its translation.
-        size = 2 * len(plan.encoded) + QUEUED_OVERHEAD + overhead
+        size = 2 * plan.size + QUEUED_OVERHEAD + overhead
         (self.memory.count_request if id else self.memory.admit)(owner, size)
         try:
             await plan.prepare(plan.first, request=request)

@@ -175,7 +175,7 @@ class TcpConnection:
         await self.send_all(tls.outgoing.read())
         self._tls = tls
 
-    async def send_all(self, data: bytes) -> None:
+    async def send_all(self, data: bytes | memoryview) -> None:
         """Send `data`. This is a checkpoint only if the socket's buffer is full."""
         whole = memoryview(data)
         for start in range(0, len(data), _WRITE_SIZE):

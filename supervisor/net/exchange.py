@@ -27,13 +27,12 @@ def check_header(name: str, value: str) -> None:
         raise ValueError(f"the value for {name} has a line break or another unprintable character")
 
 
-def request_bytes(request: httpx.Request, forward_proxy: httpx.URL | None) -> bytes:
+def request_head(request: httpx.Request, forward_proxy: httpx.URL | None) -> bytes:
     url = request.url
     target = url.raw_path.decode()
     if forward_proxy is not None:
         target = f"http://{url.netloc.decode()}{target}"
-    headers = request.headers.raw
-    return _head(f"{request.method} {target}", headers, forward_proxy) + request.content
+    return _head(f"{request.method} {target}", request.headers.raw, forward_proxy)
 
 
 def tunnel_bytes(host: str, port: int, proxy: httpx.URL) -> bytes:
@@ -59,6 +58,8 @@ MAX_HEAD = 256 * 1024
 
 # Any socket has room for this much. A longer upload may have to be given up for an early reply.
 _SENT_AT_ONCE = 4096
+# So much of a body is copied, to share a write with its head.
+_WITH_HEAD = 32 * 1024
 
 _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 
@@ -128,13 +129,15 @@ class ClientExchange(httpx.AsyncByteStream):
         self._without_body = 0
         self.heard_back = False
 
-    async def start(self, message: bytes) -> httpx.Response:
+    async def start(self, head: bytes, body: bytes) -> httpx.Response:
         """Send the request, and wait for the head of the response."""
         self._connection.listen(self._on_readable)
-        self._upload = trio.CancelScope() if len(message) > _SENT_AT_ONCE else None
+        self._upload = trio.CancelScope() if len(head) + len(body) > _SENT_AT_ONCE else None
         try:
             with self._upload or contextlib.nullcontext():
-                await self._connection.send_all(message)
+                await self._connection.send_all(head + body[:_WITH_HEAD])
+                if len(body) > _WITH_HEAD:
+                    await self._connection.send_all(memoryview(body)[_WITH_HEAD:])
                 self._uploaded = True
         except OSError:
             # The server may have said why it hung up. If not, reading reports the failure.

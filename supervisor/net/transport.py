@@ -13,7 +13,7 @@ import trio
 from supervisor.net.alarm import Alarm
 from supervisor.net.connection import Poller, TcpConnection
 from supervisor.net.dialing import Dialer
-from supervisor.net.exchange import MAX_HEAD, ClientExchange, request_bytes, tunnel_bytes
+from supervisor.net.exchange import MAX_HEAD, ClientExchange, request_head, tunnel_bytes
 from supervisor.net.route import Route
 
 MAX_IDLE = 1024
@@ -147,7 +147,7 @@ class Transport(httpx.AsyncBaseTransport):
         url = request.url
         route: Route = request.extensions["route"]
         trace: Trace = request.extensions["trace"]
-        message = request_bytes(request, route.proxy if route.tls is None else None)
+        head = request_head(request, route.proxy if route.tls is None else None)
         key: Hashable = (url.raw_host, url.port, route)
 
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -158,7 +158,7 @@ class Transport(httpx.AsyncBaseTransport):
         try:
             await trace(SENDING, {})
             self._upload_check.ring_by(trio.current_time() + UPLOAD_CHECK_SECONDS)
-            return await exchange.start(message)
+            return await exchange.start(head, request.content)
         except BaseException as error:
             exchange.close()
             at_once = trio.current_time() - began < _STALE_WITHIN

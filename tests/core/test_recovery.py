@@ -319,3 +319,20 @@ async def test_an_echo_that_does_not_come_is_never_guessed_at(autojump_clock):
     async with opening as sup:
         _, result = await read(sup, recover="continue")
     assert (outcome(result), result.text) == (("failed", "malformed"), "Then we left. ")
+
+
+async def test_a_long_prompt_reaches_the_fallback_and_a_sink_whole(autojump_clock):
+    prompt, seen = 'A "line" 😀\n' * 5000, []
+
+    async def sink(info, chunks):
+        seen.append((info.request.prompt, info.request.system))
+
+    mock, supervising = fleet({"a": [DOWN], "b": [[say("Hi")]]})
+    async with supervising as sup:
+        _, result = await read(sup, prompt, system="Be brief", sinks=[sink])
+        assert outcome(result) == COMPLETED
+        # With no sink, nothing asks for the request until the fallback does.
+        await read(sup, prompt, system="Be brief", upstream="a", fallback=["b"])
+    assert seen == [(prompt, "Be brief")]
+    said = {tuple(m["content"] for m in request.json["messages"]) for request in mock.requests}
+    assert said == {("Be brief", prompt)}
