@@ -1,6 +1,7 @@
 """What a stream delivers. Each chunk is one JSON object on every wire."""
 
 import itertools
+import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeGuard
 
@@ -138,7 +139,10 @@ class Usage:
         known = [usage for usage in usages if usage is not None]
         if len(known) < 2:
             return known[0] if known else None
-        return cls(*map(sum, zip(*map(attrs.astuple, known), strict=True)))
+        return cls(*map(sum, zip(*map(_counts, known), strict=True)))
+
+
+_counts = operator.attrgetter(*attrs.fields_dict(Usage))
 
 
 @attrs.frozen

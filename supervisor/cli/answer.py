@@ -15,9 +15,9 @@ from supervisor.cli.terminal import (
     check_reader,
     harmless,
     is_live,
+    json_encoder,
     note,
     one_line,
-    print_json,
     print_text,
     write,
 )
@@ -103,7 +103,8 @@ class AnswerPrinter:
         self._release = release
         self._reasoning = reasoning
         self._as_json = as_json
-        self._held: list[Reply] = []
+        self._encode = json_encoder()
+        self._held: list[str] = []
         self._printed = False
         self._refusal: list[str] = []
         self._tools: list[str] = []
@@ -164,6 +165,8 @@ class AnswerPrinter:
     def _read(self, chunk: Reply) -> None:
         self.seq = chunk["seq"]
         match chunk["type"]:
+            case "text" if not self._as_json:
+                self._held.append(chunk["text"])
             case "reasoning" if self._reasoning:
                 self.status_line.show_reasoning(chunk["text"])
             case "refusal":
@@ -182,8 +185,8 @@ class AnswerPrinter:
                     self._discard()
             case "end":
                 self.end = chunk
-        if self._as_json or chunk["type"] == "text":
-            self._held.append(chunk)
+        if self._as_json:
+            self._held.append(f"{self._encode(chunk)}\n")
 
     def _discard(self) -> None:
         self._held.clear()
@@ -198,15 +201,8 @@ class AnswerPrinter:
         self._printed = False
 
     def _print(self) -> None:
-        held, self._held = self._held, []
-        if not held:
-            return
-        self._printed = True
-        if self._as_json:
-            self.status_line.before_answer("\n")
-            print_json(*held)
-        else:
-            text = "".join(chunk["text"] for chunk in held)
+        if self._held:
+            text, self._held, self._printed = "".join(self._held), [], True
             self.status_line.before_answer(text)
             print_text(text)
 

@@ -6,6 +6,7 @@ import json
 import os
 import select
 import sys
+from collections.abc import Callable
 
 STDIN = 0
 STDOUT = 1
@@ -58,10 +59,13 @@ def print_text(text: str) -> None:
     write(STDOUT, harmless(text) if os.isatty(STDOUT) else text)
 
 
+def json_encoder() -> Callable[[object], str]:
+    """For stdout. Only the ASCII form escapes the C1 controls, which a terminal acts on."""
+    return json.JSONEncoder(ensure_ascii=os.isatty(STDOUT)).encode
+
+
 def print_json(*values: object) -> None:
-    # Only the ASCII form escapes the C1 controls.
-    escape = os.isatty(STDOUT)
-    write(STDOUT, "".join(json.dumps(value, ensure_ascii=escape) + "\n" for value in values))
+    write(STDOUT, "".join(f"{line}\n" for line in map(json_encoder(), values)))
 
 
 def note(message: str) -> None:

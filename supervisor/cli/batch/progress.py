@@ -64,7 +64,8 @@ class BatchProgress:
 
     def count(self, id: str | int, result: Result) -> None:
         end = result.end
-        self._bar.advance(self._task)
+        if not self._bar.disable:
+            self._bar.advance(self._task)
         self.usage = Usage.sum([self.usage, end.usage])
         if end.status == "completed":
             self._lacks_usage |= end.usage is None
