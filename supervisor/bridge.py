@@ -7,24 +7,20 @@ for a `Bell`. A thread's bell blocks, so for `sync` they run to their end in one
 import abc
 import contextlib
 import contextvars
-import copy
 import functools
 import os
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import outcome
 import trio
 
-from supervisor.chunks import Chunk
 from supervisor.core.background import open_background
-from supervisor.core.log import READER_CAPACITY, Cursor, block_has_ended
+from supervisor.core.log import READER_CAPACITY
 from supervisor.core.reading import (
     Chunks,
     Handle,
-    Receiver,
     Source,
     Stream,
     host_caller,
@@ -32,21 +28,14 @@ from supervisor.core.reading import (
     replace_source,
 )
 from supervisor.core.sink import SinkFunction, StreamInfo
-from supervisor.errors import Refused, SupervisorError
+from supervisor.errors import Refused
+from supervisor.mailbox import Host, Mailbox
 from supervisor.request import Request
 from supervisor.result import Result
 from supervisor.typed import Value
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-class Bell(Protocol):
-    """Trio's side rings it, and the host waits. Waking up does not mean that there is news."""
-
-    def ring(self) -> None: ...
-
-    def wait(self) -> Awaitable[None]: ...
 
 
 def closed() -> Refused:
@@ -62,7 +51,7 @@ def now(call: Awaitable[T]) -> T:
     raise AssertionError("only a bell may be waited for")
 
 
-class Portal(abc.ABC):
+class Portal(Host):
     """Owns one run of Trio, which starts with its first job and stops after its last."""
 
     def __init__(self) -> None:
@@ -70,13 +59,6 @@ class Portal(abc.ABC):
         self._pid = os.getpid()
         self._jobs: set[Job[Any]] = set()
         self._emptied = trio.Event()
-
-    @abc.abstractmethod
-    def new_bell(self) -> Bell: ...
-
-    @abc.abstractmethod
-    def soon(self, function: Callable[..., object], *args: Any) -> None:
-        """Have `function` called on Trio's side, in order. Raises `trio.RunFinishedError`."""
 
     @abc.abstractmethod
     def call(self, function: Callable[[], T]) -> T:
@@ -87,16 +69,8 @@ class Portal(abc.ABC):
         """The host's present thread or task."""
 
     @abc.abstractmethod
-    def problem(self) -> str | None:
-        """Why the present caller cannot wait for Trio's side, if so."""
-
-    @abc.abstractmethod
     async def call_sink(self, function: Any, info: StreamInfo, chunks: Chunks) -> None:
         """From Trio's side, run a sink of the host's kind."""
-
-    def check_caller(self) -> None:
-        if problem := self.problem():
-            raise RuntimeError(problem)
 
     @property
     def is_forked(self) -> bool:
@@ -356,81 +330,6 @@ class Block(Job[None], Generic[T]):
             self._entered.append(value)
             self._bell.ring()
             await self._released.wait()
-
-
-class Mailbox:
-    """Owns the batches on their way to the host, so that an interrupted read loses none.
-
-    Trio's side fills it once the host asks, until it is `window` chunks ahead.
-    """
-
-    __slots__ = (
-        "_allowed", "_ask_at", "_batches", "_bell", "_error", "_filler", "_portal", "_receiver",
-        "_sent", "_taken", "_window",
-    )  # fmt: skip
-
-    def __init__(self, portal: Portal, receiver: Receiver, window: int) -> None:
-        self._portal = portal
-        self._receiver = receiver
-        self._window = window
-        self._batches: deque[Sequence[Chunk]] = deque()
-        self._error: Exception | None = None
-        self._bell = portal.new_bell()
-        # Counts of chunks. The first two are the host's, and the others are Trio's.
-        self._taken = self._ask_at = self._sent = self._allowed = 0
-        self._filler = trio.lowlevel.ParkingLot()
-
-    async def receive(self) -> Sequence[Chunk]:
-        while not self._batches:
-            if self._error is None:
-                self._portal.check_caller()
-                if self._taken >= self._ask_at:
-                    self._ask_for_more()
-                await self._bell.wait()
-            # Another thread may have put in the last batch just before the error.
-            elif not self._batches:
-                self._bell.ring()
-                # A copy, whose traceback makes no cycle that would keep the stream's output.
-                raise copy.copy(self._error)
-        self._taken += len(self._batches[0])
-        return self._batches.popleft()
-
-    async def fill(self) -> None:
-        receiver = self._receiver
-        try:
-            while True:
-                while self._sent >= self._allowed:
-                    await self._filler.park()
-                if type(receiver) is Cursor:
-                    # The call that reads the socket then rings the bell, and no task is woken.
-                    await receiver.feed(self._put)
-                else:
-                    self._put(await receiver.receive())
-        except (trio.EndOfChannel, trio.ClosedResourceError, SupervisorError) as error:
-            self._error = copy.copy(error)
-            self._bell.ring()
-
-    def close(self) -> None:
-        self._error = self._error or block_has_ended()
-        self._bell.ring()
-
-    def _put(self, batch: Sequence[Chunk]) -> bool:
-        # One large batch is no reason to stop, as the host may well take it before the next.
-        has_room = self._sent < self._allowed
-        self._batches.append(batch)
-        self._sent += len(batch)
-        self._bell.ring()
-        return has_room
-
-    def _ask_for_more(self) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._portal.soon(self._allow, self._taken + self._window)
-        # Early, so that the filler never has to stop for a reader who keeps up.
-        self._ask_at = self._taken + self._window - self._window // 2
-
-    def _allow(self, count: int) -> None:
-        self._allowed = count
-        self._filler.unpark()
 
 
 class _BridgedSource:

@@ -14,8 +14,16 @@ import attrs
 
 from supervisor import locations
 from supervisor.errors import ConfigError
-from supervisor.request import Timeouts, check_params, names, parse_repetition, parse_wait
-from supervisor.structure import Invalid, checked, expect, parse_duration, structure, unknown
+from supervisor.request import Timeouts, check_params, names, parse_repetition
+from supervisor.structure import (
+    Invalid,
+    checked,
+    expect,
+    parse_duration,
+    parse_wait,
+    structure,
+    unknown,
+)
 
 Overflow = Literal["block", "drop_newest", "drop_oldest"]
 

@@ -1,4 +1,5 @@
-"""Where the config file, the socket and the state are found. Quick to import."""
+"""Where the config file, the socket and the state are found, and making files there last.
+Quick to import."""
 
 import errno
 import os
@@ -167,3 +168,12 @@ def lasting_key(path: Path) -> bytes:
             return key
     except OSError as error:
         raise ConfigError(f"cannot use {path}: {error.strerror}") from None
+
+
+def sync_directory(path: Path) -> None:
+    """Make the names in it outlast a power cut."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

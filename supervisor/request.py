@@ -19,6 +19,7 @@ from supervisor.structure import (
     expect,
     holds_more_values,
     parse_duration,
+    parse_wait,
     plain_json,
     structure,
     unknown,
@@ -157,12 +158,6 @@ def _sinks(value: Sequence[SinkChoice]) -> tuple[SinkChoice, ...]:
     if not isinstance(value, list | tuple):
         raise Invalid("expected a list")
     return (*names([each for each in value if not callable(each)]), *filter(callable, value))
-
-
-def parse_wait(value: float | str) -> float:
-    """A duration in which "off" means no waiting at all."""
-    seconds = parse_duration(value)
-    return 0.0 if seconds == math.inf else seconds
 
 
 def parse_repetition(value: int | str | None) -> int | Literal["off"] | None:

@@ -201,6 +201,12 @@ def parse_duration(value: float | str) -> float:
     raise ValueError(f'expected seconds, a duration such as "5m", or "off", not {value!r:.40}')
 
 
+def parse_wait(value: float | str) -> float:
+    """A duration in which "off" means no waiting at all."""
+    seconds = parse_duration(value)
+    return 0.0 if seconds == math.inf else seconds
+
+
 def _explained(error: BaseException, noun: str = "key") -> Invalid:
     """The first mistake that `error` stands for, in our words."""
     match error:

@@ -41,7 +41,7 @@ class LazyGroup(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        _keep_it_brief()
+        _tune_process()
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
@@ -57,7 +57,7 @@ class LazyGroup(click.Group):
         ctx.exit(status or exits.OK)
 
 
-def _keep_it_brief() -> None:
+def _tune_process() -> None:
     """Most of a command's time would go on starting and on exiting."""
     # httpx imports its own command line if it can, and rich with it: 30 ms and 5 MB for nothing.
     # It has no switch for that, and this entry is how Python says that a module is not to be had.

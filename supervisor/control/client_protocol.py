@@ -32,8 +32,8 @@ def encode_request(op: str, **fields: Any) -> bytes:
 
 
 def _decode_lines(lines: bytearray) -> list[Reply]:
-    # As one array, they take a quarter of the time.
-    replies: list[Reply] = json.loads(b"[%b]" % lines.replace(b"\n", b","))
+    # As one array, they take a third of the time.
+    replies: list[Reply] = json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
     return replies
 
 

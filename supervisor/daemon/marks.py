@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from supervisor.locations import sync_directory
 from supervisor.service.callers import hash_of
 
 logger = logging.getLogger("supervisor.daemon")
@@ -28,11 +29,7 @@ def update_marks(directory: Path, owners: Iterable[str]) -> dict[str, str]:
                 file.unlink()
         for stem, owner in stems.items():
             (directory / f"{stem}.{marks[owner]}").touch(0o600)
-        fd = os.open(directory, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+        sync_directory(directory)
     except OSError as error:
         # Removing a key must work whatever the state of the disk.
         logger.error("cannot update %s: %s; events URLs may not last", directory, error.strerror)

@@ -5,6 +5,7 @@ import fcntl
 import os
 import stat
 import tempfile
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ import msgspec
 from supervisor.chunks import End, ToolCall, encode_lines
 from supervisor.cli.batch.source import Row
 from supervisor.errors import BadRequest, SupervisorError
+from supervisor.locations import sync_directory
 from supervisor.result import Result
 
-_BOM = b"\xef\xbb\xbf"
 _OPENING = b'{"id":'
 _MARK = b',"batch":{"source":'
 
@@ -87,7 +88,7 @@ class ResultsFile:
 
     def line_at(self, place: range) -> ResultLine:
         assert self._fd is not None
-        return _decode(os.pread(self._fd, len(place), place.start).removeprefix(_BOM))
+        return _decode(os.pread(self._fd, len(place), place.start).removeprefix(BOM_UTF8))
 
     def prepare(self, keep: Callable[[ResultLine], bool]) -> None:
         """Be ready to append, with only each row's last whole line left, if it passes `keep`."""
@@ -149,7 +150,7 @@ class ResultsFile:
             file.seek(0)
             for number, raw in enumerate(file, 1):
                 start, end = end, end + len(raw)
-                if not (text := raw.removeprefix(_BOM)).strip():
+                if not (text := raw.removeprefix(BOM_UTF8)).strip():
                     continue
                 try:
                     line = _decode(text)
@@ -188,18 +189,14 @@ class ResultsFile:
             with open(fd, "wb", closefd=False) as file:
                 for raw, line in self._with_verdicts(keep):
                     if line is not None:
-                        file.write(raw.removeprefix(_BOM).rstrip() + b"\n")
+                        file.write(raw.removeprefix(BOM_UTF8).rstrip() + b"\n")
             os.fsync(fd)
             os.replace(temporary, self._path)
             fd, self._fd = self._fd, fd
         finally:
             os.close(fd)
             Path(temporary).unlink(missing_ok=True)
-        directory_fd = os.open(directory, os.O_RDONLY)
-        try:
-            os.fsync(directory_fd)
-        finally:
-            os.close(directory_fd)
+        sync_directory(directory)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

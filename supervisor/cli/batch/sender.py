@@ -52,9 +52,9 @@ class Sender:
         while True:
             pauses, result = self._pauses, await self._ask(fields)
             end = result.end
-            if end.status == "completed":
-                return result
-            if not (_will_pass(end) or _needs_mending(end, is_own_route=bool(route))):
+            if end.status == "completed" or not (
+                _will_pass(end) or _needs_mending(end, is_own_route=bool(route))
+            ):
                 return result
             async with self._probing:
                 if self._pauses == pauses:

@@ -1,4 +1,4 @@
-"""`check`."""
+"""`check`: what would keep the daemon from starting, and whether its upstreams answer."""
 
 import contextlib
 import os
@@ -168,7 +168,7 @@ def _verdict(end: dict[str, Any]) -> str:
 _IMITATED = ("openai", "openai-responses", "anthropic")
 _GREETING = b"Ollama is running"
 _LONGEST_PAGE = 100
-_TIME_LIMIT = 5
+_GREETING_LIMIT = 5
 
 
 async def _native_url(endpoint: Endpoint) -> str | None:
@@ -183,7 +183,7 @@ async def _native_url(endpoint: Endpoint) -> str | None:
     # A proxy in front of it may want the key.
     headers = {"authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
     route, page = endpoint.route, b""
-    with trio.move_on_after(_TIME_LIMIT), contextlib.suppress(httpx.HTTPError):
+    with trio.move_on_after(_GREETING_LIMIT), contextlib.suppress(httpx.HTTPError):
         async with (
             httpx.AsyncClient(verify=route.tls or True, proxy=route.proxy, trust_env=False) as http,
             http.stream("GET", root, headers=headers | endpoint.headers) as response,
