@@ -79,6 +79,8 @@ class Replica:
         self.state: State = "up"
         self.outage: Outage | None = None
         self.active = 0
+        # In a cluster: the seats that other nodes have, and those kept for nodes that asked first.
+        self.elsewhere = self.promised = 0
         self.probes = 0
         self.last_start = self.cool_until = self.probe_at = self.shunned_until = -math.inf
         self._letdowns = 0
@@ -204,6 +206,8 @@ class Pace:
     def __init__(self) -> None:
         self.rate = math.inf
         self.held_until = self.asked_until = self.last_answer = -math.inf
+        # As asked of this node itself, and not of another in its cluster.
+        self.refused_until = -math.inf
         self._next_start = self._cut_at = -math.inf
         # What the server was taking, a second, when it last refused.
         self._ceiling = 0.0
@@ -248,12 +252,17 @@ class Pace:
         if stream == self._last_refused and self.last_answer > self._cut_at:
             # Only this one is being refused, which is no reason to hold the others.
             return
-        self._last_refused = stream
+        self._last_refused, self.refused_until = stream, max(self.refused_until, now + wait)
+        self._refusals.append(started)
+        self.hold(wait, now, started)
+
+    def hold(self, wait: float, now: float, started: float | None = None) -> None:
+        """For a 429 to a request that `started` then, or to one of another node."""
+        # Those that were already under way tell of the old rate, which has been halved once.
+        is_news = now >= self.held_until if started is None else started > self._cut_at
         self.asked_until = max(self.asked_until, now + wait)
         self.held_until = max(self.held_until, now + min(wait, _LONGEST_HOLD))
-        self._refusals.append(started)
-        # Those that were already under way tell of the old rate, which has been halved once.
-        if started > self._cut_at:
+        if is_news:
             self._cut_at, self._wait = now, max(min(wait, _LONGEST_HOLD), 0.05)
 
     def _learn(self, now: float) -> None:

@@ -1,6 +1,7 @@
 """What a request means under a config: where it may go, and what each upstream is told."""
 
 import functools
+import hashlib
 import math
 import sys
 from collections.abc import Hashable
@@ -123,7 +124,7 @@ class Plan:
         self._refusing: dict[str, str] = {}
         # A 429 for a model or key that the request chose holds only those that choose the same.
         is_own = self._key is not None or self.has_own_model
-        self.scope = (self.first, hash((self._model, self._key))) if is_own else None
+        self.scope = (self.first, _digest(self._model, self._key)) if is_own else None
 
     @property
     def encoded(self) -> bytes:
@@ -408,3 +409,8 @@ def _trimmed(encoded: bytes) -> bytes:
 def _is_native(request: Request) -> TypeGuard["NativeRequest"]:
     """Without `isinstance`, so that a program with no door need not load that class."""
     return hasattr(request, "tap")
+
+
+def _digest(model: str | None, key: str | None) -> str:
+    """The same in every process, as the nodes of a cluster compare them."""
+    return hashlib.blake2b(repr((model, key)).encode(), digest_size=8).hexdigest()

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import attrs
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from supervisor.chunks import AttemptRecord, End, Timings
 from supervisor.config import Upstream
 from supervisor.core.prices import Tariff
+from supervisor.errors import Refused
 from supervisor.wire.failures import Failure
 
 
@@ -73,6 +74,46 @@ class Recorder(Protocol):
         """The stream is about to send `end`. This call is shielded, so it must be brief."""
 
 
+# The one count that nobody holds: a topic's requests in the last minute.
+STARTS = "starts"
+
+
+class Claim(NamedTuple):
+    """Add `amount` to a topic's count if its sum over a cluster's nodes is below `ceiling`. That
+    sum takes in what is promised to other nodes, and all that they have in the topic `plus`."""
+
+    topic: str
+    count_name: str
+    amount: float
+    ceiling: float
+    plus: str = ""
+
+
+@attrs.define
+class Stake:
+    """One node's counts in a topic. With `wants` it stands in the topic's line of nodes, and it
+    keeps its place there while it `is_asking`."""
+
+    has: dict[str, float] = attrs.Factory(dict)
+    wants: dict[str, float] = attrs.Factory(dict)
+    is_asking: bool = False
+
+
+class Others(NamedTuple):
+    """The other nodes' `stakes` in a topic, those that are `ahead` of this node in its line, and
+    the ages of all nodes' `starts` that it has not been told of before."""
+
+    stakes: list[Stake]
+    ahead: list[Stake]
+    starts: list[float]
+
+    def total(self, count: str) -> float:
+        return sum(stake.has.get(count, 0) for stake in self.stakes)
+
+    def promised(self, count: str) -> float:
+        return sum(stake.wants.get(count, 0) for stake in self.ahead)
+
+
 class Spender(Protocol):
     """All that an allowance knows of its stream."""
 
@@ -126,12 +167,30 @@ class Allowance(Protocol):
     async def save(self) -> None:
         """The stream is about to send `end`. This call is shielded, so it must be brief."""
 
+    # The rest is for a cluster, where `admit` and `join` go by a copy of the counts.
+
+    def rate_claims(self) -> list[Claim]: ...
+
+    def forget_request(self) -> None:
+        """Undo `admit`'s count, as the store has either counted the request or refused it."""
+
+    def rate_refusal(self) -> Refused: ...
+
+    def claims(self) -> list[Claim]:
+        """Those for its turn, until `confirm`."""
+
+    def confirm(self) -> None: ...
+
+    def wait_again(self) -> None:
+        """Give the turn back, and be the next to get `go`."""
+
 
 Activity = Literal["queued", "connecting", "thinking", "answering", "blocked", "backoff"]
 Health = Literal["up", "suspect", "down"]
 WaitingFor = Literal[
-    "key", "slot", "concurrency", "requests_per_minute", "rate_limit", "outage", "memory", "turn"
-]
+    "key", "slot", "concurrency", "requests_per_minute", "rate_limit", "outage", "memory", "turn",
+    "cluster",
+]  # fmt: skip
 
 
 @attrs.frozen(kw_only=True)
@@ -167,10 +226,12 @@ class StreamProgress(msgspec.Struct, frozen=True):
 
 @attrs.frozen(kw_only=True)
 class ReplicaStatus:
-    """`limit` is how many requests it is sent at once: its `concurrency`, or fewer if it queues."""
+    """`limit` is how many requests it is sent at once: its `concurrency`, or fewer if it queues.
+    Beside those `active` here, so many are `elsewhere` in a cluster, if it has a limit."""
 
     health: Health
     active: int
+    elsewhere: int
     limit: int | None
     cooldown: float
 

@@ -284,7 +284,8 @@ class Recovery:
         )
         if failure.cause == "rate_limit":
             wait = wait_after(failure, self._tries(seat.upstream) + 1, policy, jitter=1)
-            pace = limiter.note_refusal(self._id, scope, wait, attempt.seat.since)
+            pace = limiter.pace_to_teach(scope)
+            pace.note_refusal(self._id, wait, seat.since, now)
         is_own_clock = failure.status == "timed_out" and failure.reason in plan.own_limits
         is_blameless = (
             was_crowded_out or attempt.was_stale or (is_own_clock and sign is not Sign.SURE)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -74,7 +74,8 @@ class Place(msgspec.Struct, eq=False, kw_only=True):
     # Orders one owner's places across lines.
     rank: int = 0
     seat: "Seat | None" = None
-    is_held: bool = False
+    held_for: WaitingFor | None = None
+    was_sent_back: bool = False
     is_seated: bool = False
     has_slot: bool = False
 
@@ -116,17 +117,30 @@ class UpstreamLimiter:
         # The attempts that their readers hold up, each with the way to hurry it.
         self.blocked: set[trio.CancelScope] = set()
         self.conversations: OrderedDict[Hashable, Replica] = OrderedDict()
+        # In a cluster: the starts kept for nodes that asked first, and whether any node waits.
+        self.promised_starts = 0
+        self.is_wanted_elsewhere = False
+
+    @property
+    def is_limited(self) -> bool:
+        return self.concurrency < math.inf or self.requests_per_minute is not None
 
     def next_start(self) -> float:
-        rate = self.requests_per_minute
-        return self.starts[-rate] + 60 if rate and len(self.starts) >= rate else -math.inf
+        if self.requests_per_minute is None:
+            return -math.inf
+        if (rate := self.requests_per_minute - self.promised_starts) < 1:
+            return math.inf
+        return self.starts[-rate] + 60 if len(self.starts) >= rate else -math.inf
 
     def note_start(self, now: float) -> None:
         self.hedges = min(self.hedges + 1 / _REQUESTS_PER_HEDGE, 2 * _FIRST_HEDGES)
         if self.requests_per_minute is not None:
             self.starts.append(now)
-            while self.starts[0] <= now - 60:
-                self.starts.popleft()
+            self.forget_old_starts(now)
+
+    def forget_old_starts(self, now: float) -> None:
+        while self.starts and self.starts[0] <= now - 60:
+            self.starts.popleft()
 
     def forget_start(self, started: float) -> None:
         self.hedges -= 1 / _REQUESTS_PER_HEDGE
@@ -146,15 +160,13 @@ class UpstreamLimiter:
             self.own_health[scope] = defaultdict(Replica)
         return self.own_health[scope][url]
 
-    def note_refusal(self, stream: str, scope: Hashable, wait: float, started: float) -> Pace:
+    def pace_to_teach(self, scope: Hashable) -> Pace:
         now = trio.current_time()
         if scope is not None and scope not in self.own_paces:
             paces = self.own_paces.items()
             self.own_paces = {key: pace for key, pace in paces if not pace.is_forgotten(now)}
             self.own_paces[scope] = Pace()
-        pace = self.own_paces.get(scope, self.pace)
-        pace.note_refusal(stream, wait, started, now)
-        return pace
+        return self.own_paces.get(scope, self.pace)
 
 
 class Scheduler:
@@ -165,7 +177,7 @@ class Scheduler:
 
     def __init__(self, config: Config, memory: Memory) -> None:
         self.limiters: defaultdict[str, UpstreamLimiter] = defaultdict(UpstreamLimiter)
-        self._held: Counter[str] = Counter()
+        self._held: Counter[tuple[str, WaitingFor]] = Counter()
         self.queue = Shares()
         self._memory = memory
         self._slots = 0
@@ -179,6 +191,8 @@ class Scheduler:
         self._next_ticket = itertools.count()
         # For the waits that end with time.
         self.alarm = Alarm(self.grant)
+        # Told of each place that lines up or leaves.
+        self.on_change: Callable[[Place], None] | None = None
         memory.on_freed = self.grant
         self.configure(config)
 
@@ -187,6 +201,8 @@ class Scheduler:
         for name, upstream in config.upstreams.items():
             self.limiters[name].concurrency = upstream.concurrency or math.inf
             self.limiters[name].requests_per_minute = upstream.requests_per_minute
+            for url in upstream.urls:
+                self.limiters[name].replicas.setdefault(url, Replica())
         self.grant()
 
     def join(self, place: Place, *, in_front: bool = False) -> Place:
@@ -199,21 +215,29 @@ class Scheduler:
             self.grant()
         return place
 
-    def hold(self, place: Place) -> None:
-        """Count it as queued, but keep it out of line until `let_go`, for its owner's limits."""
+    def hold(self, place: Place, reason: WaitingFor = "key") -> None:
+        """Count it as queued, but keep it out of line until `let_go`."""
         place.granted = trio.Event()
-        self._count_held(place, 1)
+        self._count_held(place, reason, 1)
+
+    def send_back(self, place: Place, reason: WaitingFor) -> None:
+        """Take back a seat that another node had taken. After `let_go`, it is first in line."""
+        self.leave(place, unused=True)
+        place.seat, place.was_sent_back = None, True
+        self.hold(place, reason)
 
     def let_go(self, place: Place) -> None:
-        if place.is_held:
-            self._count_held(place, -1)
-            self._line_up(place, self._line_for(place), False)
+        if place.held_for:
+            self._count_held(place, place.held_for, -1)
+            self._line_up(place, self._line_for(place), place.was_sent_back)
             self.grant()
 
-    def _count_held(self, place: Place, change: int) -> None:
-        place.is_held = change > 0
+    def _count_held(self, place: Place, reason: WaitingFor, change: int) -> None:
+        place.held_for = reason if change > 0 else None
         self.queue.add(place.owner, change)
-        self._held[place.demand.targets[0].name] += change
+        self._held[place.demand.targets[0].name, reason] += change
+        if self.on_change:
+            self.on_change(place)
 
     def join_as_twin(self, place: Place, hedged: str) -> bool:
         """Seat a second attempt of a running stream now, or not at all."""
@@ -228,8 +252,8 @@ class Scheduler:
 
     def leave(self, place: Place, *, keep_slot: bool = False, unused: bool = False) -> None:
         """With `unused`, nothing was sent, so the request does not count against the rate."""
-        if place.is_held:
-            self._count_held(place, -1)
+        if place.held_for:
+            self._count_held(place, place.held_for, -1)
         if not (place.line or place.is_seated or (place.has_slot and not keep_slot)):
             return
         if place.line is not None:
@@ -245,6 +269,8 @@ class Scheduler:
             place.has_slot = False
             self._memory.running -= 1
             self._memory.used -= place.size
+        if self.on_change:
+            self.on_change(place)
         self.grant()
 
     @contextlib.contextmanager
@@ -272,8 +298,8 @@ class Scheduler:
         """The upstream that `place` is at or would go to, and what it is waiting for."""
         if place.seat is not None:
             return place.seat.upstream, None
-        if place.is_held:
-            return place.demand.targets[0].name, "key"
+        if place.held_for:
+            return place.demand.targets[0].name, place.held_for
         choice = self._choose(place, trio.current_time())
         return choice.upstream, choice.reason if isinstance(choice, _Wait) else "turn"
 
@@ -282,8 +308,8 @@ class Scheduler:
         for line, length in self._lengths.items():
             upstream, reason = self.waiting_for(self._first_in(line))
             counts[upstream][reason or "turn"] += length
-        for upstream, length in (+self._held).items():
-            counts[upstream]["key"] = length
+        for (upstream, reason), length in (+self._held).items():
+            counts[upstream][reason] = length
         return counts
 
     def replica_status(self, name: str, url: str) -> ReplicaStatus:
@@ -293,6 +319,7 @@ class Scheduler:
         return ReplicaStatus(
             health=replica.state,
             active=replica.active,
+            elsewhere=replica.elsewhere,
             limit=int(limit) if limit < math.inf else None,
             cooldown=max(0.0, replica.cool_until - now) if replica.state == "down" else 0.0,
         )
@@ -333,7 +360,7 @@ class Scheduler:
             return bool(self._lines)
         for wait in waits:
             self.alarm.ring_by(wait.until)
-            self._hurry(wait)
+            self.hurry(wait.upstream, wait.reason)
         return False
 
     def _choose_probe(
@@ -346,10 +373,11 @@ class Scheduler:
         choice = self._choose(other, now)
         return (other, choice) if isinstance(choice, Seat) else (first, seat)
 
-    def _hurry(self, wait: _Wait) -> None:
-        if wait.reason in ("slot", "concurrency") and self._memory.has_room():
+    def hurry(self, upstream: str, reason: WaitingFor) -> None:
+        """Somebody waits there, so streams that their readers hold up should read ahead."""
+        if reason in ("slot", "concurrency") and self._memory.has_room():
             for name, limiter in self.limiters.items():
-                while limiter.blocked and (wait.reason == "slot" or name == wait.upstream):
+                while limiter.blocked and (reason == "slot" or name == upstream):
                     limiter.blocked.pop().cancel()
 
     def _choose(self, place: Place, now: float) -> Seat | _Wait:
@@ -398,15 +426,18 @@ class Scheduler:
         best, best_rank, until = None, None, math.inf
         reason: WaitingFor = "outage"
         for number, url, replica, health in options:
-            is_down = health.state == "down"
+            is_down, load = health.state == "down", replica.active + replica.elsewhere
             if is_down and (usable_at := _usable_at(health, place, is_any_well)) > now:
                 until = min(until, usable_at)
-            elif replica.active + 1 > min(limiter.concurrency, replica.window):
+            elif (
+                load + replica.promised >= limiter.concurrency
+                or replica.active + 1 > replica.window
+            ):
                 reason = "concurrency"
             elif not (is_twin and (replica is place.avoid or is_down)):
                 is_shunned = now < health.shunned_until
                 bias = 0.5 if is_shunned else -(_WORTH_OF_CACHE + 0.5) * (replica is warm)
-                rank = replica is place.avoid, replica.active + bias, replica.last_start
+                rank = replica is place.avoid, load + bias, replica.last_start
                 if best_rank is None or rank < best_rank:
                     best = Seat(target.name, number, url, replica, health, pace, is_down, now)
                     best_rank = rank
@@ -475,6 +506,8 @@ class Scheduler:
         ticket = next(self._next_ticket)
         place.rank = -ticket if in_front else ticket
         self._tickets.setdefault(place.owner, ticket)
+        if self.on_change:
+            self.on_change(place)
 
     def _step_out(self, place: Place, line: Demand) -> None:
         owners, place.line = self._lines[line], None

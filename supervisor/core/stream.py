@@ -32,6 +32,7 @@ from supervisor.core.records import (
 from supervisor.core.recovery import Recovery
 from supervisor.core.scheduler import Place, Scheduler
 from supervisor.core.schema import SchemaChecker, invalid
+from supervisor.core.sharing import SharedLimits
 from supervisor.core.sink import Sink, StreamSinks
 from supervisor.net.waiters import Waiters
 from supervisor.result import Result
@@ -55,6 +56,7 @@ class Shared(msgspec.Struct, kw_only=True):
     # For the sinks of streams that end without ever having had a slot.
     sink_turns: trio.CapacityLimiter
     recorder: Recorder | None = None
+    limits: SharedLimits | None = None
     tracer: tracing.Tracer = tracing.applications_tracer
     subscribers: list[Callable[[Ended], None]] = []
 
@@ -87,7 +89,7 @@ class StreamTask:
         self._place = place = self._new_place(plan.route)
         if (allowance := plan.allowance) is None or allowance.join(
             plan.expected_cost() if allowance.has_budget else 0.0,
-            lambda: shared.scheduler.let_go(place),
+            lambda: shared.scheduler.let_go(self._place),
             self,
         ):
             shared.scheduler.join(place)
@@ -109,6 +111,10 @@ class StreamTask:
         """Take up the log that an earlier daemon left."""
         self.log.items += earlier
         self._earlier_attempts = sum(type(chunk) is Retry for chunk in earlier)
+
+    async def admit(self, limits: SharedLimits) -> None:
+        if allowance := self.plan.allowance:
+            await limits.admit(self._place, allowance, is_attached=not self.plan.detached)
 
     async def live(self) -> None:
         # This stands if a cancellation from outside cuts us short.
@@ -138,6 +144,7 @@ class StreamTask:
     async def _wait_in_queue(self) -> Attempt:
         """Wait for a seat at an upstream that can take the request, and get ready to send it."""
         scheduler, limit = self._shared.scheduler, self.plan.queue_limit
+        limits = self._shared.limits
         while True:
             if (granted := self._place.granted) is not None and not granted.is_set():
                 with trio.move_on_after(max(0.0, limit - self._time_queued())):
@@ -146,7 +153,11 @@ class StreamTask:
                     raise timed_out("queue", limit)
             await trio.lowlevel.checkpoint_if_cancelled()
             if request := await self._prepare(self._place):
-                break
+                if limits is None or await limits.confirm(
+                    self._place, self.plan.allowance, may_guess=not self.plan.detached
+                ):
+                    break
+                continue
             if not any(map(self.plan.may_go_to, self._route)):
                 raise Failure("forbidden", self.plan.why_not(self._route[0]))
             scheduler.leave(self._place, unused=True)
@@ -197,10 +208,12 @@ class StreamTask:
         place.avoid = first.seat.replica
         if not scheduler.join_as_twin(place, name):
             return None
-        twin = None
+        twin, limits = None, self._shared.limits
         try:
-            if (request := await self._prepare(place)) and not (
-                first.is_heard or first.is_stopping or self._unaffordable(request)
+            if (
+                (request := await self._prepare(place))
+                and (limits is None or await limits.confirm(place, None, may_guess=False))
+                and not (first.is_heard or first.is_stopping or self._unaffordable(request))
             ):
                 twin = Attempt(request, place, self._race, self._span)
         finally:

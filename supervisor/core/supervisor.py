@@ -35,6 +35,7 @@ from supervisor.core.records import (
 )
 from supervisor.core.scheduler import Scheduler
 from supervisor.core.schema import SchemaChecker
+from supervisor.core.sharing import Board, SharedLimits
 from supervisor.core.sink import CAPACITY, PATIENCE, Sink, SinkFunction, own_sinks
 from supervisor.core.stream import Shared, StreamTask
 from supervisor.core.tracing import Tracer
@@ -224,6 +225,11 @@ class Supervisor:
         """It is given each stream's owner and whether it is new, and may raise `Refused`."""
         self._allowance_for = allowance_for
 
+    def share_limits(self, board: Board) -> SharedLimits:
+        """Count upstreams' limits together with the other nodes at `board`."""
+        self._shared.limits = SharedLimits(self._shared.scheduler, board)
+        return self._shared.limits
+
     def trace_with(self, tracer: Tracer) -> None:
         self._shared.tracer = tracer
 
@@ -385,6 +391,12 @@ class Supervisor:
         if not (can_queue or task.has_place):
             self._forget(task)
             raise Refused("overloaded", "the queue is full (limits.queue); try again later")
+        if self._shared.limits is not None:
+            try:
+                await task.admit(self._shared.limits)
+            except BaseException:
+                self._forget(task)
+                raise
         return task
 
     def _status_of(self, name: str, waiting: dict[WaitingFor, int]) -> UpstreamStatus:

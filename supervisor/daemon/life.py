@@ -62,12 +62,19 @@ async def serve(launch: Launch) -> None:
             _open_node(config.cluster) as node,
             open_journal(launch.state_dir, config.journal) as journal,
             open_supervisor(config) as supervisor,
+            contextlib.AsyncExitStack() as sharing,
             open_background() as background,
         ):
+            if node is not None:
+                from supervisor.cluster.ledger import SharedLedger
+
+                journal.ledger = ledger = SharedLedger(node)  # type: ignore[assignment]
             daemon = Daemon(launch, supervisor, journal, node)
             await daemon.apply(config)
             supervisor.subscribe(launch.log_stream)
             supervisor.trace_with(tracer)
+            if node is not None:
+                await sharing.enter_async_context(ledger.serve(daemon.service))
             await journal.recover(supervisor)
 
             async with trio.open_nursery() as doors:

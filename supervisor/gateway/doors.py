@@ -55,7 +55,7 @@ class Doors:
             remember = functools.partial(service.states.remember, owner)
             reply = DoorReply(writer, format.relay, stream, tap, first, exchange, remember)
             if is_streamed:
-                await exchange.relay(stream, reply.render, reply.keep_alive)
+                await exchange.relay(stream, reply.render, reply.keep_alive, service.states.spread)
             while stream.end is None:
                 await stream.feed(reply.gather)
             if exchange.started:
@@ -66,6 +66,8 @@ class Doors:
             else:
                 exchange.reply_headers["x-streamsup-upstream"] = str(stream.end.upstream)
                 sending = Problem.of_end(stream.end, tap).send(exchange)
+        if reply.must_spread:
+            await service.states.spread()
         # And from here on, only the reply.
         del stream, reply, writer, tap
         await sending

@@ -165,6 +165,7 @@ class Exchange:
         chunks: Cursor | Replay,
         render: Render,
         keep_alive: Callable[[], Rendered] = lambda: SSE_COMMENT,
+        before_last: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Reply with server-sent events: `render` of each batch, of which `[End]` is the last, and
         `keep_alive()` after each long silence. `render` is called by whoever writes the chunks.
@@ -187,7 +188,7 @@ class Exchange:
             return last + self._last_chunk() if isinstance(last, bytes) else last
 
         self._client.watch()
-        await self._client.relay(chunks, frame, lambda: framed(keep_alive()))
+        await self._client.relay(chunks, frame, lambda: framed(keep_alive()), before_last)
 
     async def write(self, events: bytes) -> None:
         """Send server-sent events, ahead of a `relay` or after one that raised."""

@@ -28,17 +28,21 @@ class DoorReply:
     # The upstream that the request's `model` named.
     _first: str
     _exchange: Exchange
-    _remember: Callable[[str, Iterable[bytes]], None]
+    _remember: Callable[[str, Iterable[bytes]], bool]
     # The attempt that the client is hearing, and if its events are passed on, their relay.
     _source: TappedAttempt | None = None
     _relay: EventRelay | None = None
     _retries: int = 0
     _asked_model: str = attrs.Factory(lambda self: self._writer.model, takes_self=True)
+    # Whether the other nodes of a cluster must hear of what was remembered before the client does.
+    must_spread: bool = False
 
     def render(self, batch: list[Chunk]) -> Rendered:
         writer, relay = self._writer, self._relay
         if type(end := batch[-1]) is End:
             data = self._ending(end)
+            if self.must_spread:
+                return writer.texts.fill(data)
         elif relay is None or Retry in map(type, batch):
             data = self._written(batch)
         else:
@@ -126,4 +130,4 @@ class DoorReply:
 
     def _note_issued(self) -> None:
         for key, value in (*self._writer.issued(), *(self._relay.issued() if self._relay else ())):
-            self._remember(key, self._writer.texts.fill(value))
+            self.must_spread |= self._remember(key, self._writer.texts.fill(value))

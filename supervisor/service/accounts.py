@@ -7,6 +7,7 @@ import datetime
 import functools
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ import attrs
 
 from supervisor.config import Config, KeyConfig, Upstream, matches
 from supervisor.core.prices import HOW_TO_PRICE, Tariff, is_free
-from supervisor.core.records import Spender
+from supervisor.core.records import STARTS, Claim, Spender, Stake
 from supervisor.errors import OverLimit, Refused
 from supervisor.service.callers import KEY_PREFIX, owner_of
-from supervisor.service.store import DAY, RATE_WINDOW, Ledger
+from supervisor.service.store import DAY, RATE_WINDOW, RESERVED, RUNNING, Ledger, spending_topic
 from supervisor.wire.failures import Failure
 
 # The share of a budget at which running streams are ended.
@@ -84,6 +85,9 @@ class Accounts:
             raise Refused("invalid_token", _REVOKED)
         return self._accounts[owner]
 
+    def get(self, owner: str) -> "Account | None":
+        return self._accounts.get(owner)
+
     def allows(self, owner: str, name: str, upstream: Upstream, model: str | None) -> bool:
         """Whether `owner` may ask the upstream `name` for `model`, whatever that costs."""
         account = self.find(owner)
@@ -103,7 +107,7 @@ class Account:
     def __init__(self, owner: str, key: KeyConfig, ledger: Ledger) -> None:
         self.owner, self.key, self.ledger = owner, key, ledger
         self.is_revoked = False
-        self.waiting: dict[Tab, None] = {}
+        self.waiting: OrderedDict[Tab, None] = OrderedDict()
         # Those of them that cost nothing, and so need not wait for money.
         self.waiting_free: dict[Tab, None] = {}
         self.running: dict[Tab, None] = {}
@@ -141,13 +145,37 @@ class Account:
 
     def count_request(self, now: float) -> None:
         """Raises `Refused` if it is over the rate."""
-        if (most := self.key.requests_per_minute) is None:
-            return
-        if len(recent := self.ledger.recent_requests(self.owner, now)) >= most:
-            wait = recent[-most] + RATE_WINDOW - now
-            message = f"{self.owner} may make {most} requests a minute; wait {math.ceil(wait)} s"
-            raise OverLimit("rate_limit_exceeded", message, wait)
-        self.ledger.count_request(self.owner, now)
+        if self.key.requests_per_minute is not None:
+            if refusal := self.over_rate(now):
+                raise refusal
+            self.ledger.count_request(self.owner, now)
+
+    def over_rate(self, now: float) -> OverLimit | None:
+        most, recent = self.key.requests_per_minute, self.ledger.recent_requests(self.owner, now)
+        if most is None or len(recent) < most:
+            return None
+        return self.rate_refusal(recent[-most] + RATE_WINDOW - now)
+
+    def rate_refusal(self, wait: float) -> OverLimit:
+        most = self.key.requests_per_minute
+        message = f"{self.owner} may make {most} requests a minute; wait {math.ceil(wait)} s"
+        return OverLimit("rate_limit_exceeded", message, wait)
+
+    @property
+    def limits_turns(self) -> bool:
+        return self.key.concurrency is not None or self.key.budget is not None
+
+    def stake(self) -> Stake:
+        """What the other nodes of a cluster need to know."""
+        stake = Stake()
+        if not self.limits_turns:
+            return stake
+        if held := [tab.reserved for tab in self.running if tab.is_confirmed]:
+            stake.has = {RUNNING: len(held), RESERVED: sum(held)}
+        if self.waiting:
+            stake.wants = {RUNNING: 1, RESERVED: next(iter(self.waiting)).expected}
+        stake.is_asking = len(self.running) > len(held)
+        return stake
 
     def review(self) -> None:
         """End the streams that may not go on, and give a turn to each that can have one.
@@ -215,8 +243,11 @@ class Tab:
     _expected: float = 0.0
     _charged: float = 0.0
     # What it holds of the budget beyond what it has been charged, and the day of its last charge.
-    _reserved: float = 0.0
+    reserved: float = 0.0
     _day: int = 0
+    # For a cluster: when it was counted against the rate, and whether the store knows of its turn.
+    _admitted: float = 0.0
+    is_confirmed: bool = False
 
     @property
     def has_budget(self) -> bool:
@@ -233,6 +264,7 @@ class Tab:
         if (spent := _passed(account.balances(), _SPENT)) and not is_free(first):
             raise OverLimit("insufficient_quota", spent.explain(account.owner), spent.renews - now)
         account.count_request(now)
+        self._admitted = now
 
     def objection(
         self, name: str, upstream: Upstream, model: str | None, tariff: Tariff | None
@@ -259,6 +291,7 @@ class Tab:
         account.waiting[self] = None
         if self._is_free:
             account.waiting_free[self] = None
+        account.ledger.note_waiting(account.owner)
         return False
 
     def leave_line(self) -> None:
@@ -280,12 +313,15 @@ class Tab:
         if self in self._account.waiting:
             self._account.waiting_free[self] = None
 
+    @property
+    def expected(self) -> float:
+        return 0.0 if self._is_free else max(self._expected, self._account.last_cost)
+
     def take_turn(self) -> None:
         account = self._account
         account.running[self] = None
-        expected = 0.0 if self._is_free else max(self._expected, account.last_cost)
-        self._expected = self._reserved = expected
-        account.ledger.hold(account.owner, 1, self._reserved)
+        self._expected = self.reserved = self.expected
+        account.ledger.hold(account.owner, 1, self.reserved)
 
     def review(self) -> None:
         self._account.review()
@@ -307,15 +343,15 @@ class Tab:
         # An estimate that was too high is paid back to the day that it was charged to.
         self._day = _today() if dollars >= 0 else self._day
         self._charged += dollars
-        held, self._reserved = self._reserved, max(0.0, self._expected - self._charged)
+        held, self.reserved = self.reserved, max(0.0, self._expected - self._charged)
         account.spend(self._day, dollars)
-        ledger.hold(account.owner, 0, self._reserved - held)
+        ledger.hold(account.owner, 0, self.reserved - held)
         # With an attempt's last charge its outcome is settled, and `close` or the next one follows.
         if is_last or self._is_free or not (balances := account.balances()):
             return math.inf
         if (left := min(_CUT_OFF * b.limit - b.spent for b in balances)) <= 0:
             account.review()
-        return min(left, account.slack) / len(account.running)
+        return min(left, account.slack) / ledger.standing(account.owner).running
 
     def close(self) -> None:
         account = self._account
@@ -324,7 +360,7 @@ class Tab:
         if self in account.running:
             del account.running[self]
             account.last_cost = self._charged or account.last_cost
-            account.ledger.hold(account.owner, -1, -self._reserved)
+            account.ledger.hold(account.owner, -1, -self.reserved)
             if account.waiting or (account.running and not self._is_free):
                 account.review()
 
@@ -334,6 +370,42 @@ class Tab:
 
     async def save(self) -> None:
         await self._account.save()
+
+    def rate_claims(self) -> list[Claim]:
+        most = self._account.key.requests_per_minute
+        return [Claim(self._account.owner, STARTS, 1, most)] if most and self._is_new else []
+
+    def forget_request(self) -> None:
+        self._account.ledger.forget_request(self._account.owner, self._admitted)
+
+    def rate_refusal(self) -> Refused:
+        return self._account.over_rate(time.time()) or self._account.rate_refusal(1)
+
+    def claims(self) -> list[Claim]:
+        """`Account.has_turn_free`, as ceilings."""
+        account, owner, today = self._account, self._account.owner, _today()
+        if self.is_confirmed or not account.limits_turns:
+            return []
+        balances = () if self._is_free else account.balances()
+        left = min((_SPENT * b.limit - b.spent for b in balances), default=math.inf)
+        for_today = left + account.ledger.standing(owner).spent.get(today, 0.0)
+        return [
+            Claim(owner, RUNNING, 1, account.key.concurrency or math.inf),
+            Claim(owner, RESERVED, self.reserved, for_today, spending_topic(owner, today)),
+        ]
+
+    def confirm(self) -> None:
+        self.is_confirmed = True
+
+    def wait_again(self) -> None:
+        account = self._account
+        del account.running[self]
+        account.ledger.hold(account.owner, -1, -self.reserved)
+        account.waiting[self] = None
+        account.waiting.move_to_end(self, last=False)
+        if self._is_free:
+            account.waiting_free[self] = None
+        account.review()
 
 
 def _allows(key: KeyConfig, name: str, upstream: Upstream, model: str | None) -> bool:

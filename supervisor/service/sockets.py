@@ -3,7 +3,7 @@
 import functools
 import math
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import trio
 
@@ -103,11 +103,13 @@ class ClientSocket:
         chunks: Cursor | Replay,
         render: Render,
         keep_alive: Callable[[], Rendered] | None = None,
+        before_last: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Send `render` of each batch up to the `End`, and `keep_alive()` after each silence.
 
         While the socket has room, whoever writes a chunk to the log sends it too, and this task
         sleeps. It takes over for what the socket will not take, and raises what `render` raised.
+        An `End` that is rendered in parts waits for `before_last`.
         """
         cursor = chunks if isinstance(chunks, Cursor) else None
         silence = _SILENCE if keep_alive else math.inf
@@ -136,6 +138,8 @@ class ClientSocket:
                 rendered, wrote_at = keep_alive(), now()
             if unsent or rendered:
                 await self.send(unsent, cursor=cursor)
+                if is_over and rendered and before_last:
+                    await before_last()
                 for part in [rendered] if isinstance(rendered, bytes) else rendered:
                     await self.send(part, cursor=cursor)
                     await trio.lowlevel.checkpoint()

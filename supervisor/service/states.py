@@ -14,7 +14,7 @@ class StateMemory:
     used least recently, so nobody can crowd the others out."""
 
     def __init__(self, limit: Callable[[], int]) -> None:
-        self._limit = limit
+        self.limit = limit
         self._entries: dict[str, OrderedDict[str, bytes]] = {}
         self._sizes: Counter[str] = Counter()
         self._total = 0
@@ -37,19 +37,24 @@ class StateMemory:
 
         return recall
 
-    def remember(self, owner: str, key: str, parts: Iterable[bytes]) -> None:
+    def remember(self, owner: str, key: str, parts: Iterable[bytes]) -> bool:
+        """Returns whether to await `spread` before the client gets the reply."""
         if self.recall(owner, key) is not None:
             self._forget(owner, key)
         value = bytearray()
         for part in parts:
-            if len(value) + len(part) + _OVERHEAD > self._limit():
-                return
+            if len(value) + len(part) + _OVERHEAD > self.limit():
+                return False
             value += part
         self._entries.setdefault(owner, OrderedDict())[key] = bytes(value)
         self._count(owner, len(value) + _OVERHEAD)
-        while self._total > self._limit():
+        while self._total > self.limit():
             [(largest, _)] = self._sizes.most_common(1)
             self._forget(largest, next(iter(self._entries[largest])))
+        return False
+
+    async def spread(self) -> None:
+        """In a cluster, wait briefly until the other nodes have all that has been remembered."""
 
     def _forget(self, owner: str, key: str) -> None:
         self._count(owner, -len(self._entries[owner].pop(key)) - _OVERHEAD)

@@ -1,5 +1,9 @@
 """What the service needs of a store, and what a store knows of each stream."""
 
+import abc
+import bisect
+import contextlib
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
@@ -12,6 +16,16 @@ from supervisor.request import Request
 # In seconds.
 DAY = 86400
 RATE_WINDOW = 60
+# No budget looks back further.
+DAYS_KEPT = 32
+
+# The counts in a key's topic, by which the nodes of a cluster share its `Standing`.
+RUNNING, RESERVED = "running", "reserved"
+SPENDING = "spent:"
+
+
+def spending_topic(owner: str, day: int) -> str:
+    return f"{SPENDING}{day}:{owner}"
 
 
 class Idempotency(msgspec.Struct, frozen=True):
@@ -49,27 +63,60 @@ class Standing(msgspec.Struct):
     reserved: float = 0.0
 
 
-class Ledger(Protocol):
+class Ledger(abc.ABC):
     """The counts that keys' limits go by. It knows no limit, and never fails.
 
-    Each change is an addition, which shows at once.
+    Each change is an addition, which shows at once. A subclass stores the spending.
     """
 
-    def standing(self, owner: str) -> Standing: ...
+    def __init__(self) -> None:
+        self._standings: defaultdict[str, Standing] = defaultdict(Standing)
+        self._requests: defaultdict[str, deque[float]] = defaultdict(deque)
+
+    def standing(self, owner: str) -> Standing:
+        return self._standings[owner]
 
     def recent_requests(self, owner: str, now: float) -> Sequence[float]:
         """The Unix times of those counted in the last `RATE_WINDOW`, oldest first."""
+        times = self._requests[owner]
+        # A clock that is set back would otherwise shut the key out until it has caught up.
+        while times and times[-1] > now:
+            times.pop()
+        while times and times[0] <= now - RATE_WINDOW:
+            times.popleft()
+        return times
 
-    def count_request(self, owner: str, now: float) -> None: ...
+    def count_request(self, owner: str, when: float) -> None:
+        bisect.insort(self._requests[owner], when)
+
+    def forget_request(self, owner: str, when: float) -> None:
+        with contextlib.suppress(ValueError):
+            self._requests[owner].remove(when)
 
     def hold(self, owner: str, streams: int, dollars: float) -> None:
         """Add to `running` and `reserved`. These last only as long as their daemon."""
+        standing = self._standings[owner]
+        standing.running += streams
+        standing.reserved = standing.reserved + dollars if standing.running else 0.0
 
+    def note_waiting(self, owner: str) -> None:
+        """A stream of theirs is waiting for its turn."""
+
+    @abc.abstractmethod
     def spend(self, owner: str, day: int, dollars: float, *, is_urgent: bool) -> None:
         """Unless it `is_urgent`, storing it can wait until some stream starts or ends."""
 
+    @abc.abstractmethod
     async def commit(self) -> None:
         """Wait, within a bound, until all that has been spent would survive a crash."""
+
+    def _add_spending(self, owner: str, day: int, dollars: float) -> float:
+        """Returns the total of that day."""
+        spent = self._standings[owner].spent
+        if day not in spent and len(spent) > DAYS_KEPT:
+            del spent[min(spent)]
+        spent[day] = total = max(0.0, spent.get(day, 0.0) + dollars)
+        return total
 
 
 class Store(Protocol):
