@@ -12,7 +12,7 @@ import threading
 
 from bench.library import CAPACITY
 from bench.rig import Lacking
-from bench.table import Table, at_once
+from bench.table import ROUNDS, Table, at_once
 
 TOLERANCE = 0.05
 
@@ -21,6 +21,8 @@ class Side(Table):
     """Keeps one revision's samples of our rows, and prints nothing."""
 
     has_peers = False
+    # A difference of 5% takes more rounds to show.
+    cpu_rounds = 2 * ROUNDS - 1
 
     def __init__(self, number, meeting, ended):
         self.tables = {}

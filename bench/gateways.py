@@ -14,6 +14,8 @@ from bench.load import Load
 from bench.rig import ROOT, Server, free_port, wait_until
 
 GATEWAYS = ROOT / ".cache/gateways/bin"
+# Each load, and the most that we may take of TensorZero's CPU.
+LOADS = {"paced": 1, "20 events": 1, "burst": 0.25, "1 MB request": None}
 
 TENSORZERO = """
 import signal, sys, tensorzero
@@ -67,19 +69,25 @@ def vllm_router(rig):
     }
     argv = (f"--{name}={value}" for name, value in options.items())
     where = {"cwd": rig.home, "core": rig.core, "stdout": subprocess.DEVNULL}
-    with running(GATEWAYS / "vllm-router", *argv, **where) as process:
+    with running(GATEWAYS / "python", GATEWAYS / "vllm-router", *argv, **where) as process:
         wait_until(lambda: socket.create_connection(("127.0.0.1", port)).close(), process)
         yield Server(psutil.Process(process.pid), 0, f"http://127.0.0.1:{port}")
 
 
-def loads(rig):
-    """Each with its unit, and the most that we may take of TensorZero's CPU."""
-    return {
-        "paced": (paced_load(rig, 300), "chunk", 1),
-        "20 events": (Load(rig.url, events=20, requests=500), "request", 1),
-        "burst": (dataclasses.replace(burst_load(rig), requests=3), "chunk", 0.25),
-        "1 MB request": (Load(rig.url, events=20, requests=30, turns=250), "request", None),
-    }
+@contextlib.contextmanager
+def under(rig, name):
+    """The rig for the load of this name, the load, and its unit.
+
+    Only paced servers run at the same moment. Busy ones would slow each other down.
+    """
+    with rig.sharing() if name == "paced" else contextlib.nullcontext(rig) as rig:
+        load, unit = {
+            "paced": (paced_load(rig), "chunk"),
+            "20 events": (Load(rig.url, events=20, requests=500), "request"),
+            "burst": (dataclasses.replace(burst_load(rig), requests=3), "chunk"),
+            "1 MB request": (Load(rig.url, events=20, requests=30, turns=250), "request"),
+        }[name]
+        yield rig, load, unit
 
 
 def cost(rig, server, load, unit, **changes):
@@ -97,45 +105,39 @@ def cost(rig, server, load, unit, **changes):
 
 
 def gateways(rig, table):
-    with rig.sharing() as rig, contextlib.ExitStack() as stack:
-        starters = {
-            "chat door": rig.daemon(http=True),
-            "TensorZero": tensorzero(rig.home, rig.url, core=rig.core),
-            "vllm-router": vllm_router(rig),
-        }
-        servers = {name: stack.enter_context(each) for name, each in table.wanted(starters).items()}
-        models = {"TensorZero": "tensorzero::model_name::m"}
-        for name, (load, unit, most) in loads(rig).items():
+    models = {"TensorZero": "tensorzero::model_name::m"}
+    for name, most in LOADS.items():
+        with under(rig, name) as (here, load, unit), contextlib.ExitStack() as stack:
+            starters = {
+                "chat door": here.daemon(http=True),
+                "TensorZero": tensorzero(here.home, here.url, core=here.core),
+                "vllm-router": vllm_router(here),
+            }
             contenders = {
-                which: cost(rig, server, load, unit, model=models.get(which, "m"))
-                for which, server in servers.items()
+                which: cost(
+                    here, stack.enter_context(start), load, unit, model=models.get(which, "m")
+                )
+                for which, start in table.wanted(starters).items()
             }
             title = f"Gateways, {name}", f"µs of CPU per {unit}"
             got = table.compare(*title, contenders, together=bool(load.rate))
-            if most:
-                share = got["chat door"] / got["TensorZero"]
-                table.target(f"{name}, share of TensorZero's CPU", share, most=most)
+        if most:
+            share = got["chat door"] / got["TensorZero"]
+            table.target(f"{name}, share of TensorZero's CPU", share, most=most)
 
 
 def agent_doors(rig, table):
     """The upstream `m` speaks the chat format, so these doors have to translate for it."""
     rig.needs("gateway/doors.py")
-    doors = {"Messages": "anthropic", "Responses": "openai-responses"}
-    with (
-        rig.sharing() as rig,
-        rig.daemon(http=True, dialects=doors.values()) as passing,
-        rig.daemon(http=True) as translating,
-    ):
-        for name, (load, unit, _) in loads(rig).items():
-            for door, dialect in doors.items():
-                contenders = {
-                    "passed through": cost(
-                        rig, passing, load, unit, dialect=dialect, model=dialect
-                    ),
-                    "translated": cost(rig, translating, load, unit, dialect=dialect),
-                }
+    for door, dialect in {"Messages": "anthropic", "Responses": "openai-responses"}.items():
+        for name in LOADS:
+            with under(rig, name) as (here, load, unit), contextlib.ExitStack() as stack:
+                contenders = {}
+                for how, model in [("passed through", dialect), ("translated", "m")]:
+                    daemon = stack.enter_context(here.daemon(http=True, dialects=[dialect]))
+                    contenders[how] = cost(here, daemon, load, unit, dialect=dialect, model=model)
                 title = f"{door} door, {name}", f"µs of CPU per {unit}"
-                table.compare(*title, contenders, together=True)
+                table.compare(*title, contenders, together=bool(load.rate))
 
 
 SCENARIOS = (gateways, agent_doors)

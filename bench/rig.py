@@ -53,7 +53,7 @@ def wait_until(ready, process):
         with contextlib.suppress(OSError):
             return ready()
         time.sleep(0.005)
-    raise RuntimeError(f"{process.args[0]} did not start")
+    raise RuntimeError(f"{process.args} did not start")
 
 
 def export(revision):
@@ -85,7 +85,12 @@ class Server:
 
     def wake_ups(self):
         tasks = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
-        return sum(int(task.read_text().split()[2]) for task in tasks)
+        return {task: int(task.read_text().split()[2]) for task in tasks}
+
+    def wake_ups_since(self, before):
+        now = self.wake_ups()
+        ended = before.keys() - now.keys()
+        return len(ended) + sum(count - before.get(task, 0) for task, count in now.items())
 
     def ask(self, **message):
         with socket.socket(socket.AF_UNIX) as sock, sock.makefile("rwb") as file:

@@ -5,12 +5,20 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import re
+import shutil
 import sqlite3
 import statistics
+import tempfile
 import time
+import zlib
+from pathlib import Path
 
 from bench.library import burst_load, paced_load
+from bench.rig import ROOT
+
+JOURNALS = ROOT / ".cache/journals"
 
 
 def seconds(action):
@@ -42,7 +50,7 @@ def doors(rig, table):
             }
             if litellm:
                 # Streams as long as ours, and still more of them than it can keep up with.
-                fewer = {"streams": 50 if load.rate else 1, "requests": 1, "url": litellm.url}
+                fewer = {"streams": 100 if load.rate else 1, "requests": 1, "url": litellm.url}
                 contenders["LiteLLM proxy"] = cost(litellm, "peers.bare_aiohttp", load, **fewer)
             got = table.compare(f"Daemon, {name}", "µs of the server's CPU per chunk", contenders)
             theirs = got["LiteLLM proxy"]
@@ -70,10 +78,11 @@ def idle(rig, table):
             for name, start in servers.items():
                 enter = functools.partial(stack.enter_context, start())
                 started[name].append(table.take(enter, alone=True))
-        time.sleep(3)
+        # Trio's spare threads end after 10 s.
+        time.sleep(11)
         before = {s.url: s.wake_ups() for group in started.values() for s in group}
         time.sleep(5)
-        wake_ups = each(lambda server: server.wake_ups() - before[server.url])
+        wake_ups = each(lambda server: server.wake_ups_since(before[server.url]))
         start_up, memory = each(lambda s: s.start_up), each(lambda s: s.memory() / 2**20)
     for title, unit, samples in [("Start-up", "s", start_up), ("Idle memory", "MiB", memory)]:
         got = table.show(title, unit, samples)
@@ -134,18 +143,34 @@ def submit_many(daemon, count, prompt):
 
 
 def filled_journal(rig, count):
-    """A state directory with one stored stream, and copies of it. Scenarios share it."""
-    if (state_dir := rig.home / str(count)).exists():
-        return state_dir
+    """A state directory with one stored stream, and copies of it. It is kept for the day."""
+    state_dir = Path(tempfile.mkdtemp(dir=rig.home))
     with rig.daemon(state_dir=state_dir) as daemon:
         id = daemon.ask(op="submit", prompt="events=3", detach=True)["id"]
         while not daemon.ask(op="list")["streams"]:
             time.sleep(0.01)
+    with contextlib.closing(sqlite3.connect(state_dir / "journal.db")) as db:
+        schema = zlib.crc32(repr(db.execute("SELECT sql FROM sqlite_master").fetchall()).encode())
+    today = JOURNALS / time.strftime("%F")
+    kept = today / f"{'tree' if rig.code == ROOT else rig.code.name}-{schema}-{count}"
+    if not kept.exists():
+        for day in set(JOURNALS.glob("*")) - {today}:
+            shutil.rmtree(day, ignore_errors=True)
+        copy_stream(state_dir, id, count)
+        today.mkdir(parents=True, exist_ok=True)
+        Path(shutil.move(state_dir, today / state_dir.name)).rename(kept)
+        # Or the first daemon to open it would wait for the disk.
+        os.sync()
+    return kept
+
+
+def copy_stream(state_dir, id, count):
     with contextlib.closing(sqlite3.connect(state_dir / "journal.db")) as db, db:
         names = "SELECT name FROM pragma_table_info('streams') WHERE name NOT IN ('n', 'id')"
         columns = ", ".join(name for (name,) in db.execute(names))
         db.execute("PRAGMA cache_size = -1000000")
-        db.execute("PRAGMA synchronous = OFF")
+        # No log of what is written. The daemon turns its own on again.
+        db.execute("PRAGMA journal_mode = OFF")
         db.execute(
             "WITH RECURSIVE copies(i) AS (VALUES (2) UNION SELECT i + 1 FROM copies WHERE i < ?)"
             f" INSERT INTO streams (id, {columns})"
@@ -154,10 +179,9 @@ def filled_journal(rig, count):
         )
         db.execute(
             "INSERT INTO content SELECT id, last_seq, lines FROM streams, content"
-            " WHERE stream = :id AND id != :id",
+            " WHERE stream = :id AND id != :id ORDER BY id",
             {"id": id},
         )
-    return state_dir
 
 
 def journal(rig, table):

@@ -16,7 +16,7 @@ def at_once(actions):
 
 class Table:
     has_peers = True
-    rounds = ROUNDS
+    rounds = cpu_rounds = ROUNDS
 
     def __init__(self):
         self.figures = {}
@@ -29,14 +29,14 @@ class Table:
         """Take one sample. Another revision's is taken at the same moment, unless `alone`."""
         return measure()
 
-    def compare(self, title, unit, contenders, rounds=ROUNDS, *, together=False, alone=False):
+    def compare(self, title, unit, contenders, rounds=None, *, together=False, alone=False):
         """Call each contender once per round, and return the median of each by name.
 
         They take turns, unless they are to run `together`, which calls for a shared rig.
         """
         contenders = self.wanted(contenders)
         samples = {name: [] for name in contenders}
-        for _ in range(rounds):
+        for _ in range(rounds or (self.rounds if alone else self.cpu_rounds)):
             if together and self.has_peers:
                 figures = at_once(contenders.values())
             else:

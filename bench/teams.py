@@ -3,12 +3,13 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
 import time
 
 import httpx
 
-from bench.gateways import cost, loads
+from bench.gateways import cost, under
 from bench.load import AUTH, p99
 from bench.service import filled_journal, seconds
 
@@ -22,32 +23,31 @@ RECORDS = 1_000_000
 
 def teams(rig, table):
     rig.needs("service/accounts.py")
-    with rig.sharing() as rig, contextlib.ExitStack() as stack:
-        daemons = {
-            name: stack.enter_context(rig.daemon(http=True, **features))
-            for name, features in FEATURES.items()
-        }
-        # Traces are sent in batches, so there must be enough requests for several.
-        for name, requests, most in [("20 events", 2000, 0.15), ("paced", 1, 0.03)]:
-            load, unit, _ = loads(rig)[name]
+    # Traces are sent in batches, so there must be enough requests for several.
+    for name, requests, most in [("20 events", 2000, 0.15), ("paced", 1, 0.03)]:
+        with under(rig, name) as (here, load, unit), contextlib.ExitStack() as stack:
+            daemons = {
+                which: stack.enter_context(here.daemon(http=True, **features))
+                for which, features in FEATURES.items()
+            }
             load = dataclasses.replace(load, requests=requests)
-            contenders = {which: cost(rig, each, load, unit) for which, each in daemons.items()}
-            got = table.compare(
-                f"Teams, {name}", f"µs of CPU per {unit}", contenders, together=True
-            )
-            added = got["keys, prices and traces"] / got["none"] - 1
-            table.target(f"keys, prices and traces, {name}, add", added, most=most)
-        [budget, _] = daemons["keys and prices"].ask(op="usage")["budgets"]
-        assert budget["spent"] > 0, budget
+            contenders = {which: cost(here, each, load, unit) for which, each in daemons.items()}
+            title = f"Teams, {name}", f"µs of CPU per {unit}"
+            got = table.compare(*title, contenders, together=bool(load.rate))
+            [budget, _] = daemons["keys and prices"].ask(op="usage")["budgets"]
+            assert budget["spent"] > 0, budget
+        added = got["keys, prices and traces"] / got["none"] - 1
+        table.target(f"keys, prices and traces, {name}, add", added, most=most)
 
 
 def report(rig, table):
     """Requests that go through the door, and read the journal, while `usage` adds it all up."""
     state_dir = filled_journal(rig, RECORDS)
-    took, waits = table.take(lambda: wait_beside_usage(rig, state_dir), alone=True)
-    table.show("Usage over 1,000,000 records", "s", {"streamsup": [took]})
-    table.show("Other requests, p99", "ms", {name: [p99(each)] for name, each in waits.items()})
-    longest = max(*waits["chat, beside usage"], *waits["list, beside usage"])
+    measure = functools.partial(wait_beside_usage, rig, state_dir)
+    took, runs = zip(*(table.take(measure, alone=True) for _ in range(table.rounds)), strict=True)
+    table.show("Usage over 1,000,000 records", "s", {"streamsup": took})
+    table.show("Other requests, p99", "ms", {n: [p99(run[n]) for run in runs] for n in runs[0]})
+    longest = max(max(*run["chat, beside usage"], *run["list, beside usage"]) for run in runs)
     table.target("the slowest request beside usage, ms", longest, most=250)
 
 
