@@ -267,7 +267,7 @@ async def test_a_store_that_lost_everything_learns_it_again_before_granting(memb
     a, b = await members(2, mock := busy(0), **settings)
     await a.ask(owner=ANN)
     holder = await a.submit("stall")
-    await eventually(lambda: b.upstream.replicas[0].elsewhere)
+    await eventually(lambda: mock.active)
     a.wire.is_cut = True
     await valkey.stop(signal.SIGKILL)
     await valkey.start("appendonly no")
