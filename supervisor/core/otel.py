@@ -7,7 +7,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from supervisor.core.tracing import Attributes, caller
+from supervisor.core.tracing import Describe, caller
 
 logger = logging.getLogger("supervisor")
 
@@ -32,7 +32,8 @@ class ApiSpan:
     def start_child(self, name: str) -> "ApiSpan":
         return ApiSpan(name, trace.set_span_in_context(self._span), trace.SpanKind.INTERNAL)
 
-    def end(self, attributes: Attributes, error: str | None) -> None:
+    def end(self, describe: Describe) -> None:
+        attributes, error = describe()
         try:
             self._span.set_attributes(attributes)
             if error:

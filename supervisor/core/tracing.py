@@ -12,6 +12,8 @@ from supervisor.chunks import AttemptRecord, End
 from supervisor.core.plan import Plan
 
 Attributes = dict[str, str | int | float | tuple[str]]
+# Gives a span's attributes, and its error if it has one. It holds only small, frozen values.
+Describe = Callable[[], tuple[Attributes, str | None]]
 
 HEADERS = ("traceparent", "tracestate")
 # As W3C allows, a longer value is not passed on.
@@ -32,7 +34,7 @@ class Span(Protocol):
 
     def start_child(self, name: str) -> "Span": ...
 
-    def end(self, attributes: Attributes, error: str | None) -> None: ...
+    def end(self, describe: Describe) -> None: ...
 
 
 # Starts a client span of this name, under the caller's. None if nobody is tracing.
@@ -74,21 +76,31 @@ def end_stream(span: Span, id: str, plan: Plan, end: End | None) -> None:
     """There is no `end` if the stream was set aside for the next daemon."""
     upstream = (end and end.upstream) or plan.first
     dialect = plan.config.upstreams[upstream].dialect
+    facts = id, plan.owner, plan.label, plan.model_at(plan.first), upstream, dialect, end
+    span.end(functools.partial(_describe_stream, *facts))
+
+
+def _describe_stream(
+    id: str,
+    owner: str | None,
+    label: str | None,
+    model: str | None,
+    upstream: str,
+    dialect: str,
+    end: End | None,
+) -> tuple[Attributes, str | None]:
     found = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": _PROVIDERS.get(dialect, dialect),
-        "gen_ai.request.model": plan.model_at(plan.first),
+        "gen_ai.request.model": model,
         "streamsup.id": id,
-        "streamsup.owner": plan.owner,
-        "streamsup.label": plan.label,
+        "streamsup.owner": owner,
+        "streamsup.label": label,
         "streamsup.upstream": upstream,
         "streamsup.status": end.status if end else "withdrawn",
     }
     attributes: Attributes = {name: value for name, value in found.items() if value is not None}
-    if end is None:
-        span.end(attributes, None)
-    else:
-        _end(span, attributes | _outcome(end), end.reason)
+    return _with_reason(attributes | _outcome(end), end.reason) if end else (attributes, None)
 
 
 def _outcome(end: End) -> Attributes:
@@ -115,20 +127,24 @@ def _outcome(end: End) -> Attributes:
 
 
 def end_attempt(span: Span, record: AttemptRecord, url: str) -> None:
+    span.end(functools.partial(_describe_attempt, record, url))
+
+
+def _describe_attempt(record: AttemptRecord, url: str) -> tuple[Attributes, str | None]:
     attributes: Attributes = {"streamsup.upstream": record.upstream}
     attributes["server.address"], attributes["server.port"] = _server(url)
     if record.http_status is not None:
         attributes["http.response.status_code"] = record.http_status
     if record.request_id:
         attributes["streamsup.request_id"] = record.request_id
-    _end(span, attributes, record.reason)
+    return _with_reason(attributes, record.reason)
 
 
-def _end(span: Span, attributes: Attributes, reason: str | None) -> None:
+def _with_reason(attributes: Attributes, reason: str | None) -> tuple[Attributes, str | None]:
     is_error = reason not in (None, "client", "shutdown", "revoked", "hedged")
     if reason:
         attributes["error.type" if is_error else "streamsup.stopped"] = reason
-    span.end(attributes, reason if is_error else None)
+    return attributes, reason if is_error else None
 
 
 @functools.lru_cache(maxsize=256)

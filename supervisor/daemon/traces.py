@@ -27,7 +27,7 @@ from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision, Sampler
 from supervisor.config import public_url
 from supervisor.core.background import Flusher, open_background
 from supervisor.core.otel import context_of
-from supervisor.core.tracing import Attributes, Tracer, caller
+from supervisor.core.tracing import Describe, Tracer, caller
 from supervisor.daemon.trace_settings import TraceSettings
 from supervisor.errors import ConfigError
 
@@ -38,6 +38,7 @@ _WORTH_RETRYING = (429, 502, 503, 504)
 # Seconds that a collector has at exit, counted from the start of the oldest unanswered export.
 _LAST_EXPORT = 1
 _LARGEST = 2**63 - 1
+_CLIENT, _INTERNAL = trace_pb2.Span.SPAN_KIND_CLIENT, trace_pb2.Span.SPAN_KIND_INTERNAL
 
 # A Python sink may seed the shared one.
 _random = random.Random(os.urandom(32))
@@ -46,49 +47,55 @@ _random = random.Random(os.urandom(32))
 class _Span:
     """Only notes its facts. They are encoded later, many at a time, while the caches are warm."""
 
+    __slots__ = (
+        "_describe", "_ended", "_exporter", "_id", "_kind", "_name", "_parent_id", "_started",
+        "_state", "_trace_id",
+    )  # fmt: skip
+
     def __init__(
         self,
         exporter: "_Exporter | None",
         name: str,
         kind: trace_pb2.Span.SpanKind.ValueType,
-        trace_id: int,
-        parent_id: int,
+        trace_id: bytes,
+        parent_id: bytes,
         state: str,
     ) -> None:
         # None if the trace is not sampled.
         self._exporter = exporter
         self._name, self._kind, self._state = name, kind, state
         self._trace_id, self._parent_id = trace_id, parent_id
-        self._id = _random.getrandbits(64) or 1
+        self._id = (_random.getrandbits(64) or 1).to_bytes(8)
         self._started = time.time_ns()
 
     def headers(self) -> dict[str, str]:
-        parent = f"00-{self._trace_id:032x}-{self._id:016x}-{'01' if self._exporter else '00'}"
-        return {"traceparent": parent} | ({"tracestate": self._state} if self._state else {})
+        ids = f"{self._trace_id.hex()}-{self._id.hex()}"
+        headers = {"traceparent": f"00-{ids}-{'01' if self._exporter else '00'}"}
+        return headers | {"tracestate": self._state} if self._state else headers
 
     def start_child(self, name: str) -> "_Span":
-        kind = trace_pb2.Span.SPAN_KIND_INTERNAL
-        return _Span(self._exporter, name, kind, self._trace_id, self._id, self._state)
+        return _Span(self._exporter, name, _INTERNAL, self._trace_id, self._id, self._state)
 
-    def end(self, attributes: Attributes, error: str | None) -> None:
-        self._ended, self._attributes, self._error = time.time_ns(), attributes, error
+    def end(self, describe: Describe) -> None:
+        self._ended, self._describe = time.time_ns(), describe
         if self._exporter:
             self._exporter.take(self)
 
     def add_to(self, spans: Any) -> None:
         span = spans.add(
-            trace_id=self._trace_id.to_bytes(16),
-            span_id=self._id.to_bytes(8),
-            parent_span_id=self._parent_id.to_bytes(8) if self._parent_id else None,
+            trace_id=self._trace_id,
+            span_id=self._id,
+            parent_span_id=self._parent_id,
             trace_state=self._state,
             name=self._name,
             kind=self._kind,
             start_time_unix_nano=self._started,
             end_time_unix_nano=self._ended,
         )
-        _add_attributes(span.attributes, self._attributes)
-        if self._error:
-            span.status.code, span.status.message = trace_pb2.Status.STATUS_CODE_ERROR, self._error
+        attributes, error = self._describe()
+        _add_attributes(span.attributes, attributes)
+        if error:
+            span.status.code, span.status.message = trace_pb2.Status.STATUS_CODE_ERROR, error
 
 
 def _add_attributes(to: Any, attributes: Mapping[str, object]) -> None:
@@ -129,26 +136,25 @@ class _Exporter:
         self._resource, self._sampler = read_sdk_settings()
 
     def start_span(self, name: str) -> _Span:
-        context, parent_id, state = None, 0, ""
+        context, parent_id, state = None, b"", ""
         trace_id = _random.getrandbits(128) or 1
         if headers := caller.get():
             parent = trace.get_current_span(context := context_of(headers)).get_span_context()
             if parent.is_valid:
-                trace_id, parent_id = parent.trace_id, parent.span_id
+                trace_id, parent_id = parent.trace_id, parent.span_id.to_bytes(8)
                 state = parent.trace_state.to_header()
         exporter: _Exporter | None = self
         if parent_id or self._sampler is not DEFAULT_ON:
             decision = self._sampler.should_sample(context, trace_id, name).decision
             exporter = self if decision is Decision.RECORD_AND_SAMPLE else None
-        kind = trace_pb2.Span.SPAN_KIND_CLIENT
-        return _Span(exporter, name, kind, trace_id, parent_id, state)
+        return _Span(exporter, name, _CLIENT, trace_id.to_bytes(16), parent_id, state)
 
     def take(self, span: _Span) -> None:
-        if len(self._spans) >= self._settings.queue_size:
+        if (count := len(self._spans) + 1) > self._settings.queue_size:
             self._lost += 1
             return
         self._spans.append(span)
-        if len(self._spans) in (1, self._settings.batch_size):
+        if count in (1, self._settings.batch_size):
             self._schedule()
 
     async def finish(self) -> None:

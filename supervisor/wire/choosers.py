@@ -16,6 +16,7 @@ _CHOOSERS = {
     # An adapter is another model to SGLang, LoRAX and llama.cpp.
     *("lora_path", "adapter_id", "lora"),
 }
+_SUSPECTS = _CHOOSERS | {"tools", "stream_options", "background"}
 _NOTHING = (b"null", b"false", b"[]", b"{}", b'""')
 
 
@@ -34,10 +35,11 @@ def field_that_chooses(
     If the reply `is_metered`, also one that could keep its cost from being known.
     """
     for name, value in body.items():
-        is_ours = name == "model" or (name in configured and configured[name] == value)
         # Go's servers, Ollama among them, take a name in any letter case.
-        if not is_ours and _chooses(name.casefold(), value, is_metered):
-            return name
+        if name != "model" and (folded := name.casefold()) in _SUSPECTS:
+            is_ours = name in configured and configured[name] == value
+            if not is_ours and _chooses(folded, value, is_metered):
+                return name
     return None
 
 
@@ -50,7 +52,7 @@ def _chooses(name: str, value: object, is_metered: bool) -> bool:
     if name == "tools":
         return _has_own_model(msgspec.json.encode(value))
     if is_metered and name == "stream_options":
-        options = parsed(value)
+        options = value if isinstance(value, dict) else parsed(value)
         return not (isinstance(options, dict) and options.get("include_usage", True) is True)
     is_barred = name in _CHOOSERS or (is_metered and name == "background")
     return is_barred and msgspec.json.encode(value) not in _NOTHING
