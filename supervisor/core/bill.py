@@ -6,7 +6,7 @@ import attrs
 
 from supervisor.chunks import Reason, Usage
 from supervisor.core.prepared import PreparedRequest
-from supervisor.core.prices import BYTES_PER_TOKEN
+from supervisor.core.prices import BYTES_PER_TOKEN, cost_of
 from supervisor.core.records import Allowance
 from supervisor.wire.output import ReplyBuilder
 
@@ -20,7 +20,7 @@ class Bill:
 
     def __init__(self, request: PreparedRequest, reply: ReplyBuilder) -> None:
         self.was_sent = False
-        # The `guessed_output` at which a budget is next charged.
+        # The `guessed_output` at which a budget is next looked at.
         self._charge_due = 0.0
         self._request = request
         self._reply = reply
@@ -56,9 +56,11 @@ class Bill:
         reply = self._reply
         # Some providers count as they go, and only their last word covers the whole answer.
         is_estimate = not (usage and usage.input_tokens and (reply.finish_reason or reply.ended))
-        if usage is None:
-            usage = Usage(self._request.guessed_tokens, self.guessed_output)
-        elif is_estimate:
+        if usage is None and not reply.searches:
+            dollars = cost_of(tariff, self._request.guessed_tokens, self.guessed_output)
+            return dollars, dollars > 0
+        usage = usage or Usage()
+        if is_estimate:
             usage = attrs.evolve(
                 usage,
                 input_tokens=usage.input_tokens or self._request.guessed_tokens,
@@ -75,12 +77,15 @@ class Bill:
             return math.inf
         tokens = self.guessed_output
         if tokens >= self._charge_due and not self._reply.is_over:
-            more = self.charge(allowance, self.cost(self._reply.usage)[0], is_last=False)
+            cost = self.cost(self._reply.usage)[0] or 0.0
+            if (more := allowance.leeway() - (cost - self._charged)) <= 0:
+                self.charge(allowance, cost, is_last=False)
+                more = allowance.leeway()
             rate = tariff(0).output
             self._charge_due = tokens + 1e6 * more / rate if rate else math.inf
         return max(BYTES_PER_TOKEN, read / (tokens or math.inf)) * (self._charge_due - tokens)
 
-    def charge(self, allowance: Allowance, cost: float | None, *, is_last: bool) -> float:
-        """Bring what it has been charged up to `cost`, or down. Returns as `Allowance.charge`."""
+    def charge(self, allowance: Allowance, cost: float | None, *, is_last: bool) -> None:
+        """Bring what it has been charged up to `cost`, or down."""
         before, self._charged = self._charged, cost or 0.0
-        return allowance.charge(self._charged - before, is_last=is_last)
+        allowance.charge(self._charged - before, is_last=is_last)

@@ -154,8 +154,11 @@ class Allowance(Protocol):
     def refusal(self, dollars: float) -> Failure | None:
         """Why an attempt whose prompt costs so much may not start, if it may not."""
 
-    def charge(self, dollars: float, *, is_last: bool) -> float:
-        """Add to what an attempt has cost. Returns how much more it may before it is due again."""
+    def charge(self, dollars: float, *, is_last: bool) -> None:
+        """Add to what an attempt has cost."""
+
+    def leeway(self) -> float:
+        """How much a running attempt may owe before it must be charged."""
 
     def close(self) -> None:
         """Give up the turn. Doing so twice is harmless."""

@@ -62,7 +62,8 @@ class Accounts:
             owner = owner_of(name)
             account = self._accounts[owner] = old.pop(owner, Account(owner, key, self._ledger))
             # Streams tell a change by the key's identity.
-            account.key = key if key != account.key else account.key
+            if key != account.key:
+                account.use_key(key)
             account.review()
         for account in old.values():
             account.is_revoked = True
@@ -105,7 +106,8 @@ class Account:
     """Owns one key's streams in this daemon: those that have their turn, and those that wait."""
 
     def __init__(self, owner: str, key: KeyConfig, ledger: Ledger) -> None:
-        self.owner, self.key, self.ledger = owner, key, ledger
+        self.owner, self.ledger = owner, ledger
+        self.use_key(key)
         self.is_revoked = False
         self.waiting: OrderedDict[Tab, None] = OrderedDict()
         # Those of them that cost nothing, and so need not wait for money.
@@ -120,12 +122,10 @@ class Account:
         # to store, and is sure to have.
         self._turnover = self._urged = self._saved = 0.0
 
-    @property
-    def slack(self) -> float:
-        budget = self.key.budget
-        return (
-            _SLACK * min(budget.day or math.inf, budget.month or math.inf) if budget else math.inf
-        )
+    def use_key(self, key: KeyConfig) -> None:
+        self.key, budget = key, key.budget
+        least = min(budget.day or math.inf, budget.month or math.inf) if budget else math.inf
+        self.slack = _SLACK * least
 
     def balances(self) -> list[Balance]:
         """The one that renews last comes first."""
@@ -338,7 +338,7 @@ class Tab:
             )
         return Failure("budget", short.explain(owner, "has too little left for this prompt"))
 
-    def charge(self, dollars: float, *, is_last: bool) -> float:
+    def charge(self, dollars: float, *, is_last: bool) -> None:
         account, ledger = self._account, self._account.ledger
         # An estimate that was too high is paid back to the day that it was charged to.
         self._day = _today() if dollars >= 0 else self._day
@@ -347,11 +347,17 @@ class Tab:
         account.spend(self._day, dollars)
         ledger.hold(account.owner, 0, self.reserved - held)
         # With an attempt's last charge its outcome is settled, and `close` or the next one follows.
-        if is_last or self._is_free or not (balances := account.balances()):
-            return math.inf
-        if (left := min(_CUT_OFF * b.limit - b.spent for b in balances)) <= 0:
+        if not is_last and self.leeway() <= 0:
             account.review()
-        return min(left, account.slack) / ledger.standing(account.owner).running
+
+    def leeway(self) -> float:
+        account = self._account
+        if self._is_free:
+            return math.inf
+        left = account.slack
+        for balance in account.balances():
+            left = min(left, _CUT_OFF * balance.limit - balance.spent)
+        return left / account.ledger.standing(account.owner).running
 
     def close(self) -> None:
         account = self._account
