@@ -42,7 +42,7 @@ def rounded(number: int) -> str:
 @functools.cache
 def user_name(owner: str | None) -> str:
     if owner is None or not owner.startswith("uid:"):
-        return owner or "-"
+        return (owner or "-").removeprefix("user:")
     try:
         return pwd.getpwuid(int(owner.removeprefix("uid:"))).pw_name
     except KeyError:

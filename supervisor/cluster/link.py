@@ -26,6 +26,10 @@ _MESSAGES_AT_ONCE = 256
 _SENTINEL_PORT = 26379
 
 
+class StoreFull(Refused):
+    """Unlike with any other failure, the call is known not to have run."""
+
+
 class Script:
     """One function of a file in `lua/`. If it `needs_room`, a store that is full refuses it."""
 
@@ -160,7 +164,7 @@ class Link:
         if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
             return ConfigError(f"cluster: {self.url} does not let this user in: {error}")
         if isinstance(error, redis.exceptions.OutOfMemoryError):
-            return Refused("storage", f"the store at {self.url} is full (maxmemory)")
+            return StoreFull("storage", f"the store at {self.url} is full (maxmemory)")
         # Sentinel's error quotes its clients, with all their settings.
         why = str(error).partition(" : ")[0]
         return Refused("storage", f"cannot use the store at {self.url}: {why}")

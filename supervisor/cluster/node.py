@@ -31,7 +31,7 @@ _SAFE_SHARE = 0.8
 
 _JOIN, _BEAT = Script("node", "join"), Script("node", "beat")
 _RETIRE, _FORGET = Script("node", "retire"), Script("node", "forget")
-_TELL = Script("node", "tell")
+_TELL, _ANNOUNCE = Script("node", "tell"), Script("node", "announce")
 
 Hook = Callable[[], object]
 
@@ -126,9 +126,14 @@ class Node:
         await self.link.check()
         await self.link.subscribe(f"in:{self._process}")
         await self._join()
-        self.handlers["joined"] = lambda _: self._beat_wanted.set()
+        self.handlers["nodes"] = lambda _: self._beat_wanted.set()
         for task in (self._keep_lease, self._listen, self.flusher.run):
             self.nursery.start_soon(task)
+
+    async def announce(self) -> None:
+        """Have the other nodes know what this one's `describers` now say."""
+        with contextlib.suppress(Refused):
+            await self.link.run(_ANNOUNCE, self.name, *self._terms())
 
     async def leave(self) -> None:
         """Write what is left, and let the others have what this node holds."""

@@ -14,6 +14,7 @@ from supervisor.core.tracing import note_caller
 from supervisor.errors import BadRequest, Refused
 from supervisor.net.accepting import Hangups
 from supervisor.request import Request
+from supervisor.service.callers import named_owner
 from supervisor.service.reports import Reply, Reports, arguments, between, operation_arguments
 from supervisor.service.streams import StreamService
 from supervisor.structure import unknown
@@ -77,7 +78,7 @@ class Session:
         self._lines = lines
         self._host = host
         self._service = host.service
-        self._owner = f"uid:{uid}"
+        self._owner = named_owner(uid) if host.service.store.peers else f"uid:{uid}"
         self._viewer = None if uid in (0, os.geteuid()) else self._owner
         self._reports = Reports(host.service, self._owner, self._viewer)
 

@@ -151,6 +151,9 @@ class Plan:
         """False once it is known that `name` cannot express the request, or is not allowed."""
         return name not in self._refusing
 
+    def rule_out(self, name: str, why: str) -> None:
+        self._refusing[name] = why
+
     def why_not(self, name: str) -> str:
         return self._refusing[name]
 
@@ -213,6 +216,8 @@ class Plan:
         self, name: str, prefill: Prefill, replica: int = 0
     ) -> PreparedRequest | None:
         """None, and `name` is ruled out, if it cannot express the request or is not allowed."""
+        if prefill.text and not self.config.upstreams[name].prefill:
+            return None
         try:
             return await self.prepare(name, prefill, replica)
         except Refused as error:

@@ -21,15 +21,15 @@ class Phase(enum.StrEnum):
     # Its sockets are closed and its outcome is settled, but the `end` is not out yet.
     ENDING = enum.auto()
     ENDED = enum.auto()
-    # Taken out with no `end`, for the next daemon to run.
+    # Taken out with no `end`, for another daemon to run.
     WITHDRAWN = enum.auto()
 
 
 MOVES = {
     Phase.QUEUED: {Phase.ATTEMPTING, Phase.ENDING, Phase.WITHDRAWN},
-    Phase.ATTEMPTING: {Phase.BACKOFF, Phase.ENDING},
+    Phase.ATTEMPTING: {Phase.BACKOFF, Phase.ENDING, Phase.WITHDRAWN},
     Phase.BACKOFF: {Phase.QUEUED, Phase.ENDING, Phase.WITHDRAWN},
-    Phase.ENDING: {Phase.ENDED},
+    Phase.ENDING: {Phase.ENDED, Phase.WITHDRAWN},
     Phase.ENDED: set(),
     Phase.WITHDRAWN: set(),
 }

@@ -6,7 +6,7 @@ from typing import cast
 import msgspec
 import trio
 
-from supervisor.chunks import AttemptRecord, Finish
+from supervisor.chunks import AttemptRecord, Citation, Finish, Opaque, Raw, Reasoning, Retry, Text
 from supervisor.core.attempt import Attempt
 from supervisor.core.decision import SILENCES, NextAttempt, Situation, decide, wait_after
 from supervisor.core.health import NO_REPLICAS, Outage, Pace, Replica, Sign
@@ -158,12 +158,40 @@ class Recovery:
         self._only_text = True
         return discard
 
+    async def take_over(self, log: StreamLog) -> tuple[str, bool]:
+        """After another daemon's attempt was cut off: where the next one goes, and whether the
+        reader must discard what it holds. Raises `Failure` if there is to be none."""
+        plan, held, times = self._plan, set[type](), 1
+        self._has_unknown_cost = True
+        for chunk in log.items:
+            if type(chunk) is Retry:
+                times += chunk.reason == "interrupted"
+                held = set() if chunk.discard else held
+            elif type(chunk) is not Raw:
+                held.add(type(chunk))
+        # The limit also stops a request that brings down every node that takes it.
+        if plan.recover != "fail" and times < plan.config.retry.attempts:
+            if plan.recover == "restart" or held <= {Reasoning, Opaque}:
+                return plan.first, bool(held)
+            self.prefill = Prefill(log.so_far().text)
+            self._has_content = self._has_answer = True
+            for name in plan.route:
+                if not (
+                    plan.config.upstreams[name].prefill and held <= {Text, Reasoning, Citation}
+                ):
+                    plan.rule_out(name, "it cannot carry on from the answer so far")
+                elif plan.may_go_to(name):
+                    await plan.try_prepare(name, self.prefill)
+            if able := list(filter(plan.may_go_to, plan.route)):
+                return able[0], False
+        raise Failure("interrupted", "its node stopped before it had ended")
+
     def explain(self, upstream: str, failure: Failure | None) -> str | None:
         """The `detail` of the end: what went wrong last, and then with the other upstreams."""
         if failure is None:
             is_cut = self.finish[0] == "other"
             return self._plan.redact(f"{upstream}: the model {self._why_cut}") if is_cut else None
-        is_ours = failure.reason in ("sink", "storage", "budget", "forbidden")
+        is_ours = failure.reason in ("sink", "storage", "budget", "forbidden", "interrupted")
         if is_ours or failure.status == "cancelled":
             return failure.detail
         earlier = [

@@ -79,7 +79,7 @@ class StreamTask:
         self._sinks = StreamSinks(sinks, self.log, self.abort)
         self._race = Race(plan, self.log, self._sinks, shared.scheduler, shared.memory)
         self._recovery = Recovery(id, plan, shared.scheduler)
-        self._may_withdraw = False
+        self._may_withdraw = self._is_abandoned = self._was_interrupted = False
         self._commits_end = shared.recorder is not None
         self._conversion: Conversion | None = None
         self._span: tracing.Span | None = None
@@ -107,8 +107,10 @@ class StreamTask:
     def ended(self) -> bool:
         return self.log.is_closed
 
-    def resume_after(self, earlier: list[Chunk]) -> None:
+    def resume_after(self, earlier: list[Chunk], waited: float, was_interrupted: bool) -> None:
         """Take up the log that an earlier daemon left."""
+        self._place.accepted = self._recovery.accepted = self._recovery.accepted - waited
+        self._was_interrupted = was_interrupted
         self.log.items += earlier
         self._earlier_attempts = sum(type(chunk) is Retry for chunk in earlier)
 
@@ -122,6 +124,8 @@ class StreamTask:
         try:
             self._span = tracing.start_stream(self._shared.tracer, self.plan)
             with self._scope:
+                if self._was_interrupted:
+                    await self._take_over()
                 while True:
                     attempt = await self._wait_in_queue()
                     failed = await self._race.run(attempt, self, self._shared.transport)
@@ -136,10 +140,20 @@ class StreamTask:
             self._shared.scheduler.leave(self._place, keep_slot=True, unused=True)
             if self.plan.allowance:
                 self.plan.allowance.close()
-            if self.phase is not Phase.WITHDRAWN:
+            if not (self._is_abandoned or self.phase is Phase.WITHDRAWN):
                 await self._end(failure)
-            elif self._span:
+            if self._span and not self.ended:
                 tracing.end_stream(self._span, self.id, self.plan, None)
+
+    async def _take_over(self) -> None:
+        """Announce another attempt, as another daemon's was cut off, or else raise `Failure`."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        upstream, discard = await self._recovery.take_over(self.log)
+        self._earlier_attempts += 1
+        number = self._earlier_attempts + 1
+        self.log.append([Retry(0, number, upstream, "interrupted", 0.0, discard)])
+        if self._shared.recorder is not None and not self._recovery.continues:
+            await self._shared.recorder.waiting(self.record())
 
     async def _wait_in_queue(self) -> Attempt:
         """Wait for a seat at an upstream that can take the request, and get ready to send it."""
@@ -273,8 +287,10 @@ class StreamTask:
             self._close(self._make_end(failure))
             return
         with trio.CancelScope(shield=True):
-            self._close(await self._settle(failure))
-            await self._sinks.wait_for_exits()
+            end = await self._settle(failure)
+            if not self._is_abandoned:
+                self._close(end)
+                await self._sinks.wait_for_exits()
 
     async def _settle(self, failure: Failure | None) -> End:
         """Offer the end to the required sinks and the store, whose failure changes it."""
@@ -310,10 +326,15 @@ class StreamTask:
     def withdraw(self) -> None:
         """Take the stream out with no `end`, for another day, once it waits with no output."""
         self._may_withdraw = True
-        is_waiting = Phase.WITHDRAWN in MOVES[self.phase]
+        is_waiting = self.phase in (Phase.QUEUED, Phase.BACKOFF)
         if is_waiting and not (self._aborted or self._recovery.continues):
             self._move_to(Phase.WITHDRAWN)
             self._scope.cancel()
+
+    def abandon(self) -> None:
+        """Close its sockets and take it out with no `end`, as another daemon is to carry on."""
+        self._is_abandoned = True
+        self._scope.cancel()
 
     async def leave(self) -> None:
         """Cancel the stream unless it has ended, and wait for its end even if cancelled in turn.

@@ -249,16 +249,19 @@ class Supervisor:
         id: str = "",
         created: float = 0,
         earlier: list[Chunk] | None = None,
+        waited: float = 0,
+        was_interrupted: bool = False,
     ) -> AsyncIterator[StreamRecord]:
         """Accept `request` or raise `Refused`. It starts after the block, unless that raises.
 
         A stream that an earlier daemon accepted has its `id`, and its `earlier` chunks. It was
-        promised a place, so no limit refuses it.
+        promised a place, so no limit refuses it. It may have `waited` in a queue already. If it
+        `was_interrupted` in mid-attempt, its `recover` says whether there is another.
         """
         task = await self._accept(request, owner, "restart", detached=True, id=id, created=created)
         del request
         try:
-            task.resume_after(earlier or [])
+            task.resume_after(earlier or [], waited, was_interrupted)
             yield task.record()
         except BaseException:
             self._forget(task)
@@ -313,6 +316,11 @@ class Supervisor:
         """If the stream is still queued, take it out with no `end`, to be run another day."""
         if task := self._streams.get(id):
             task.withdraw()
+
+    def abandon(self, id: str) -> None:
+        """Take the stream out with no `end`, whatever it is doing."""
+        if task := self._streams.get(id):
+            task.abandon()
 
     def close_idle_connections(self) -> None:
         if self._own_transport is not None:

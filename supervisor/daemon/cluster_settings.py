@@ -1,9 +1,11 @@
 """`[cluster]`, checked and resolved. This imports nothing of the optional extra."""
 
 import importlib.util
+from pathlib import Path
 
-from supervisor.config import ClusterConfig, read_secret
+from supervisor.config import ClusterConfig, Config, read_secret
 from supervisor.errors import ConfigError
+from supervisor.journal.database import count_queued
 
 
 def check_cluster(cluster: ClusterConfig) -> str | None:
@@ -19,3 +21,14 @@ def check_cluster(cluster: ClusterConfig) -> str | None:
         file=cluster.password_file,
         credential=cluster.credential,
     )
+
+
+def check_journal(state_dir: Path, config: Config) -> bool:
+    """Whether there is a journal. Raises `Refused` if a daemon with `config` would refuse it."""
+    queued = count_queued(state_dir)
+    if queued and config.cluster:
+        raise ConfigError(
+            f"cluster: the journal in {state_dir} has queued streams ({queued}), which a cluster"
+            " would never run; serve without [cluster] until they have ended, or cancel them"
+        )
+    return queued is not None

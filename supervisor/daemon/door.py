@@ -4,7 +4,6 @@ import functools
 import math
 import socket
 from collections.abc import Iterator
-from pathlib import Path
 from typing import get_args
 
 import attrs
@@ -19,7 +18,6 @@ from supervisor.core.records import Ended, Health, UpstreamStatus, WaitingFor
 from supervisor.gateway.access import Access, StreamSecrets
 from supervisor.gateway.app import Gateway
 from supervisor.gateway.server import HttpServer
-from supervisor.locations import lasting_key
 from supervisor.service.callers import Caller
 from supervisor.service.streams import StreamService
 
@@ -195,12 +193,12 @@ def _scheduling(upstreams: dict[str, UpstreamStatus]) -> list[Metric]:
 class Door:
     """Lets nobody in until `admit`."""
 
-    def __init__(self, service: StreamService, listener: socket.socket, state_dir: Path) -> None:
+    def __init__(self, service: StreamService, listener: socket.socket, url_secret: bytes) -> None:
         self._listener = listener
         self._gateway = Gateway(
             service,
             Access(),
-            StreamSecrets(lasting_key(state_dir / "http.key")),
+            StreamSecrets(url_secret),
             Metrics(service).render,
         )
         self._server = HttpServer(self._gateway.answer, service.clients)

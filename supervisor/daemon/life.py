@@ -1,6 +1,7 @@
 """The daemon's life: start, serve, reload, drain."""
 
 import contextlib
+import hmac
 import logging
 import signal
 import socket
@@ -13,25 +14,27 @@ import attrs
 import msgspec
 import trio
 
-from supervisor.config import ClusterConfig, Config, HttpConfig, load_config
+from supervisor.config import Config, HttpConfig, load_config
 from supervisor.control.server import ControlServer
 from supervisor.core.background import open_background
 from supervisor.core.records import Ended
 from supervisor.core.supervisor import Supervisor
 from supervisor.core.tracing import Tracer, applications_tracer
-from supervisor.daemon.cluster_settings import check_cluster
+from supervisor.daemon.cluster_settings import check_cluster, check_journal
 from supervisor.daemon.http_settings import check_http
-from supervisor.daemon.marks import update_marks
+from supervisor.daemon.marks import shared_marks, update_marks
 from supervisor.daemon.systemd import Notifier
 from supervisor.daemon.trace_settings import TraceSettings
 from supervisor.errors import ConfigError, Refused
 from supervisor.journal.journal import Journal, open_journal
+from supervisor.locations import lasting_key
 from supervisor.opening import open_supervisor
 from supervisor.service.callers import owner_of
+from supervisor.service.store import Store
 from supervisor.service.streams import StreamService
 
 if TYPE_CHECKING:
-    from supervisor.cluster.node import Node
+    from supervisor.cluster.store import ClusterStore
     from supervisor.daemon.door import Door
 
 logger = logging.getLogger("supervisor.daemon")
@@ -59,23 +62,18 @@ async def serve(launch: Launch) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with (
             _open_tracer(launch.traces) as tracer,
-            _open_node(config.cluster) as node,
-            open_journal(launch.state_dir, config.journal) as journal,
+            _open_store(launch.state_dir, config) as store,
             open_supervisor(config) as supervisor,
             contextlib.AsyncExitStack() as sharing,
             open_background() as background,
         ):
-            if node is not None:
-                from supervisor.cluster.ledger import SharedLedger
-
-                journal.ledger = ledger = SharedLedger(node)  # type: ignore[assignment]
-            daemon = Daemon(launch, supervisor, journal, node)
+            daemon = Daemon(launch, supervisor, store)
             await daemon.apply(config)
             supervisor.subscribe(launch.log_stream)
             supervisor.trace_with(tracer)
-            if node is not None:
-                await sharing.enter_async_context(ledger.serve(daemon.service))
-            await journal.recover(supervisor)
+            if not isinstance(store, Journal):
+                await sharing.enter_async_context(store.ledger.serve(daemon.service))
+            await store.recover(supervisor)
 
             async with trio.open_nursery() as doors:
                 doors.start_soon(daemon.control.serve, launch.listener)
@@ -95,15 +93,12 @@ async def serve(launch: Launch) -> None:
 
 
 class Daemon:
-    def __init__(
-        self, launch: Launch, supervisor: Supervisor, journal: Journal, node: "Node | None"
-    ) -> None:
-        self.node = node
+    def __init__(self, launch: Launch, supervisor: Supervisor, store: Store) -> None:
         self._launch = launch
         self._supervisor = supervisor
-        self._journal = journal
+        self._store = store
         self._reloading = trio.Lock()
-        self.service = StreamService(supervisor, journal)
+        self.service = StreamService(supervisor, store)
         self.control = ControlServer(self.service, launch.config_path, self.reload)
         self.http = _open_door(launch, self.service)
 
@@ -117,9 +112,12 @@ class Daemon:
         """Put all of `config` in force, or raise `ConfigError` and put none."""
         callers = await trio.to_thread.run_sync(check_http, config)
         await self._supervisor.reconfigure(config)
-        self._journal.configure(config.journal)
+        self._store.configure(config.journal)
         self.service.accounts.configure(config)
-        marks = update_marks(self._launch.state_dir / "http.marks", map(owner_of, config.keys))
+        if self._launch.config.cluster is None:
+            marks = update_marks(self._launch.state_dir / "http.marks", map(owner_of, config.keys))
+        else:
+            marks = shared_marks(self._store.secret, callers)
         if self.http:
             # Without its table, the door listens until a restart, and lets nobody in.
             self.http.admit(config.http or HttpConfig(), callers, marks)
@@ -164,9 +162,7 @@ class Daemon:
         if self.http is not None and self._launch.is_http_shared:
             await self.http.hand_over()
         supervisor.draining = True
-        for stream in filter(None, map(supervisor.record, supervisor.ids)):
-            if stream.detached and self._journal.record_of(stream).kept:
-                supervisor.withdraw(stream.id)
+        self._store.set_aside(running_too=False)
         logger.info("draining for up to %g s; signal again to stop at once", seconds)
         self._launch.notifier.notify(STOPPING=1, STATUS=self.status())
 
@@ -178,6 +174,7 @@ class Daemon:
             async with open_background() as nursery:
                 nursery.start_soon(skip_on_signal)
                 await supervisor.wait_idle()
+        self._store.set_aside(running_too=True)
         supervisor.shut_down()
         await supervisor.wait_idle()
 
@@ -188,19 +185,25 @@ def _open_door(launch: Launch, streams: StreamService) -> "Door | None":
     # Here, as it needs the optional extra.
     from supervisor.daemon.door import Door
 
-    return Door(streams, launch.http_listener, launch.state_dir)
+    if launch.config.cluster is None:
+        secret = lasting_key(launch.state_dir / "http.key")
+    else:
+        secret = hmac.digest(streams.store.secret, b"events_url", "sha256")
+    return Door(streams, launch.http_listener, secret)
 
 
-def _open_node(
-    cluster: ClusterConfig | None,
-) -> "contextlib.AbstractAsyncContextManager[Node | None]":
-    if cluster is None:
-        return contextlib.nullcontext()
-    password = check_cluster(cluster)
+def _open_store(
+    state_dir: Path, config: Config
+) -> "contextlib.AbstractAsyncContextManager[Journal | ClusterStore]":
+    if config.cluster is None:
+        return open_journal(state_dir, config.journal)
+    password = check_cluster(config.cluster)
+    if check_journal(state_dir, config):
+        logger.warning("the journal in %s is left as it is; a cluster does not read it", state_dir)
     # Here, as it needs the optional extra.
-    from supervisor.cluster.node import open_node
+    from supervisor.cluster.store import open_cluster_store
 
-    return open_node(cluster, password)
+    return open_cluster_store(config.cluster, password, config.journal)
 
 
 def _open_tracer(settings: TraceSettings | None) -> contextlib.AbstractAsyncContextManager[Tracer]:

@@ -14,14 +14,13 @@ import msgspec
 import trio
 
 from supervisor.chunks import Chunk, End
-from supervisor.core.log import Cursor
 from supervisor.errors import Refused
 from supervisor.net.parser import HttpRequest, RequestParser
 from supervisor.request import parse_object
 from supervisor.service.callers import Caller
 from supervisor.service.clients import SMALL, ClientBuffers
 from supervisor.service.sockets import ClientSocket, Render, Rendered
-from supervisor.service.streams import Replay
+from supervisor.service.store import Feed
 from supervisor.wire.formats.texts import LongTexts
 from supervisor.wire.native import mend_escapes
 from supervisor.wire.payload import is_strict_json
@@ -162,7 +161,7 @@ class Exchange:
 
     async def relay(
         self,
-        chunks: Cursor | Replay,
+        chunks: Feed,
         render: Render,
         keep_alive: Callable[[], Rendered] = lambda: SSE_COMMENT,
         before_last: Callable[[], Awaitable[None]] | None = None,

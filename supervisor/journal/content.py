@@ -13,11 +13,11 @@ from sqlite3 import Connection
 import attrs
 import msgspec
 
-from supervisor.chunks import Chunk, End, Gap, Text, load_chunk
+from supervisor.chunks import Chunk, End
+from supervisor.service.recording import load_rows
 
-# A stream's id, the last `seq` in the lines (0 for the request), and the lines. Each is a chunk
-# in JSON, and a text chunk is just its string. Last comes the first `seq` in the lines, if they
-# replace rows that were written before, and otherwise None.
+# A stream's id, the last `seq` in the lines (0 for the request), and the lines. Last comes the
+# first `seq` in the lines, if they replace rows that were written before, and otherwise None.
 Row = tuple[str, int, bytes, int | None]
 
 _PAGE_BYTES = 256 * 1024
@@ -133,27 +133,5 @@ def _xor(data: bytes, pad: bytes) -> bytes:
     return (int.from_bytes(data) ^ int.from_bytes(pad)).to_bytes(len(data))
 
 
-_decode_lines = msgspec.json.Decoder().decode_lines
-
-
 def chunks_after(db: Connection, id: str, after: int, end: End) -> list[Chunk]:
-    """The next batch past `after`, with a gap for what is missing. Blocks.
-
-    `end` is the record's, and stands in if the stream's own is not stored.
-    """
-    seq = min(after, end.seq - 1)
-    stored: list[Chunk | None] = []
-    for last_seq, lines in lines_after(db, id, seq):
-        items = _decode_lines(lines)
-        stored += [
-            Text(number, item) if isinstance(item, str) else load_chunk(item)
-            for number, item in enumerate(items, last_seq - len(items) + 1)
-            if number > seq
-        ]
-    batch: list[Chunk] = []
-    for chunk in list(filter(None, stored)) or [end]:
-        if chunk.seq > seq + 1:
-            batch.append(Gap(chunk.seq - 1, "not_stored", chunk.seq - 1 - seq))
-        batch.append(chunk)
-        seq = chunk.seq
-    return batch
+    return load_rows(lines_after(db, id, min(after, end.seq - 1)), after, end)

@@ -164,13 +164,25 @@ def _migrate(db: sqlite3.Connection) -> None:
         db.executescript(f"BEGIN; {_MIGRATIONS[version]} PRAGMA user_version = {version}; COMMIT;")
 
 
-def check_journal(state_dir: Path) -> None:
-    """Raise `Refused` if there is a journal that a daemon would refuse for its contents."""
-    if os.path.exists(path := state_dir.absolute() / _NAME):
-        try:
-            _inspect(path)
-        except sqlite3.Error as error:
-            raise Refused("storage", f"cannot use the journal {path}: {error}") from None
+def count_queued(state_dir: Path) -> int | None:
+    """How many streams the journal's next daemon would run; None if there is no journal.
+
+    Raises `Refused` if a daemon would refuse it for its contents. Changes nothing.
+    """
+    if not os.path.exists(path := state_dir.absolute() / _NAME):
+        return None
+    try:
+        if _inspect(path):
+            return None
+        with _connect_to_look(path) as db:
+            queued = "ended IS NULL AND state = 'queued' AND detached AND kept"
+            return int(db.execute(f"SELECT count(*) FROM streams WHERE {queued}").fetchone()[0])
+    except sqlite3.Error as error:
+        raise Refused("storage", f"cannot use the journal {path}: {error}") from None
+
+
+def _connect_to_look(path: Path) -> contextlib.closing[sqlite3.Connection]:
+    return _connect(path, "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1")
 
 
 def _inspect(path: Path) -> bool:
@@ -179,9 +191,8 @@ def _inspect(path: Path) -> bool:
     def refuse(why: str) -> Refused:
         return Refused("storage", f"the journal {path} {why}. It has been left untouched")
 
-    has_log = os.path.exists(f"{path}-wal")
     try:
-        with _connect(path, "mode=ro" if has_log else "immutable=1") as db:
+        with _connect_to_look(path) as db:
             (application,) = db.execute("PRAGMA application_id").fetchone()
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if not application and not db.execute("SELECT 1 FROM sqlite_schema").fetchone():

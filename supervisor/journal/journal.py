@@ -7,10 +7,9 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, NoReturn
 
-import msgspec
 import trio
 
-from supervisor.chunks import Chunk, End, Reason, Status
+from supervisor.chunks import Chunk, End
 from supervisor.config import JournalConfig
 from supervisor.core.background import open_support
 from supervisor.core.records import StreamRecord
@@ -22,6 +21,7 @@ from supervisor.journal.ledger import prune_spending
 from supervisor.journal.usage import Tally
 from supervisor.journal.writer import Writer, in_time
 from supervisor.request import Request
+from supervisor.service.recording import check_storing, interrupted_end, stored_request, unrun_end
 from supervisor.service.store import Idempotency, Record
 
 logger = logging.getLogger("supervisor.journal")
@@ -36,11 +36,14 @@ _CLOSING_LIMIT = 10
 class Journal:
     """A `Store` in SQLite."""
 
+    peers = None
+
     def __init__(self, database: Database, config: JournalConfig) -> None:
         self.database = database
         self.secret = database.secret
         self.writer = Writer(database, config)
         self.ledger = self.writer.ledger
+        self._supervisor: Supervisor
         # Whether the WAL may hold erased content. The last daemon may have died before a scrub.
         self._needs_scrub = True
         self._untidy_because: str | None = None
@@ -52,8 +55,7 @@ class Journal:
         return self.database.damage or self.writer.problem or self._untidy_because
 
     def check(self, request: Request) -> None:
-        if request.store and self.writer.config.store == "none":
-            raise Refused("forbidden", 'this daemon stores no content (journal.store = "none")')
+        check_storing(request, self.writer.config)
 
     def record_of(self, stream: StreamRecord) -> Record:
         return self.writer.record_of(stream)
@@ -95,18 +97,18 @@ class Journal:
                 pass
             for start in tally.steps:
                 await self.database.read(tally.add, start)
-            return tally.result()
+            return tally.groups.result()
 
     async def recover(self, supervisor: Supervisor) -> None:
         """Start to record. Run the streams that the last daemon left queued, and end those that
         it was running."""
+        self._supervisor = supervisor
         self.writer.record(supervisor)
         for record, seq, size, stored in await self.database.read(_leftovers):
             detail = "the daemon stopped before this stream had ended"
             if stored is not None:
                 try:
-                    # Not `parse_object`: it was accepted under the limits of its day.
-                    request = Request.from_json(msgspec.json.decode(stored))
+                    request = stored_request(stored)
                     earlier = await self._chunks_up_to(record.id, seq)
                     async with supervisor.start_detached(
                         request, record.owner, id=record.id, created=record.created, earlier=earlier
@@ -115,21 +117,20 @@ class Journal:
                     continue
                 except Refused as error:
                     detail = f"the daemon restarted, and can no longer run this stream: {error}"
-            logger.warning(
-                "stream id=%s owner=%s upstream=%s end=failed/interrupted",
-                record.id,
-                record.owner,
-                record.upstream,
-            )
-            self.writer.finish(record, _end(record, seq + 1, "failed", "interrupted", detail), size)
+            self.writer.finish(record, interrupted_end(record, seq + 1, detail), size)
         await self.writer.settle()
+
+    def set_aside(self, *, running_too: bool) -> None:
+        supervisor = self._supervisor
+        for stream in filter(None, map(supervisor.record, () if running_too else supervisor.ids)):
+            if stream.detached and self.record_of(stream).kept:
+                supervisor.withdraw(stream.id)
 
     async def cancel_queued(self, record: Record) -> None:
         if self.problem is not None:
             raise Refused("storage", self.problem)
         seq, size = await self.database.read(content.extent, record.id)
-        end = _end(record, seq + 1, "cancelled", "client", "cancelled by its client")
-        self.writer.finish(record, end, size)
+        self.writer.finish(record, unrun_end(record, seq + 1), size)
         await self.writer.settle()
         if self.writer.problem is not None:
             raise Refused("storage", self.writer.problem)
@@ -210,20 +211,6 @@ def _leftovers(db: Connection) -> list[tuple[Record, int, int, bytes | None]]:
         )
         for record in queries.unfinished(db)
     ]
-
-
-def _end(record: Record, seq: int, status: Status, reason: Reason, detail: str) -> End:
-    # One that had been sent and was queued again would have a `retry` in its log.
-    is_unsent = record.state == "queued" and record.detached and record.kept and seq == 1
-    return End(
-        seq=seq,
-        status=status,
-        reason=reason,
-        detail=detail,
-        cost=0.0 if is_unsent else None,
-        upstream=record.upstream,
-        model=record.model,
-    )
 
 
 @contextlib.asynccontextmanager

@@ -11,20 +11,19 @@ from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 from typing import Any
 
-import attrs
 import msgspec
 
-from supervisor.chunks import End, Usage
+from supervisor.chunks import End
 from supervisor.config import JournalConfig
 from supervisor.journal.content import Row, delete_replaced, masked
 from supervisor.journal.ledger import Spending
 from supervisor.service.store import Record
+from supervisor.service.usage import TOKENS
 
 _MAX_INTEGER = 2**53
 
 
 _PLAIN = tuple(name for name in Record.__struct_fields__ if name != "end")
-TOKENS = tuple(attrs.fields_dict(Usage))
 COLUMNS = (*_PLAIN, "status", *TOKENS, "cost", "cost_estimated", "summary")
 
 

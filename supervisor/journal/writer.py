@@ -1,7 +1,6 @@
 """Recording live streams. Content is taken from each stream's log, a group at a time."""
 
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -12,13 +11,22 @@ from supervisor.chunks import End, encode_lines, replace
 from supervisor.config import JournalConfig
 from supervisor.core.background import Flusher
 from supervisor.core.log import Cursor
-from supervisor.core.records import Ended, Phase, StreamRecord
+from supervisor.core.records import Ended, StreamRecord
 from supervisor.core.supervisor import Supervisor
 from supervisor.errors import Refused, SupervisorError
 from supervisor.journal import queries
 from supervisor.journal.content import Row, Tail, room_for
 from supervisor.journal.database import Database
 from supervisor.journal.ledger import LocalLedger
+from supervisor.service.recording import (
+    BACKLOG_SHARE,
+    BATCH,
+    ROW_BYTES,
+    ended_record,
+    live_record,
+    memory_for,
+    text_length,
+)
 from supervisor.service.store import Idempotency, Record
 from supervisor.wire.failures import Failure
 
@@ -28,16 +36,9 @@ logger = logging.getLogger("supervisor.journal")
 _INTERVAL = 0.05
 _RETRY_INTERVAL = 1.0
 
-# The share of `limits.memory_bytes` that may wait for the disk to work again, and roughly what
-# Python needs for a record and for a row, beyond their text.
-_BACKLOG_SHARE = 1 / 8
-_RECORD_MEMORY = 1500
+# Roughly what Python needs for a row, beyond its text.
 _ROW_MEMORY = 300
-
-# Chunks that are encoded at once, the bytes after which a new row begins, and the bytes after
-# which other tasks get a turn.
-_BATCH = 128
-_ROW_BYTES = 256 << 10
+# The bytes after which other tasks get a turn.
 _TURN_BYTES = 1 << 20
 
 # Seconds after which a commit that somebody waits for counts as failed.
@@ -96,25 +97,8 @@ class Writer:
         supervisor.subscribe(self._ended)
 
     def record_of(self, stream: StreamRecord) -> Record:
-        store, kept, key, fingerprint = self.config.store, stream.store, None, None
-        if entry := self._entries.get(stream.id):
-            known = entry.record
-            kept, key, fingerprint = known.kept, known.idempotency_key, known.fingerprint
-        elif store == "none" or kept is None:
-            kept = store == "all" or (store == "detached" and stream.detached)
-        return Record(
-            id=stream.id,
-            owner=stream.owner,
-            idempotency_key=key,
-            fingerprint=fingerprint,
-            label=stream.label,
-            detached=stream.detached,
-            created=stream.created,
-            state="queued" if stream.phase in (Phase.QUEUED, Phase.WITHDRAWN) else "running",
-            kept=kept,
-            upstream=stream.upstream,
-            model=stream.model,
-        )
+        entry = self._entries.get(stream.id)
+        return live_record(stream, self.config, entry.record if entry else None)
 
     def is_retracted(self, id: str) -> bool:
         return id in self._retracted
@@ -193,14 +177,12 @@ class Writer:
 
     def finish(self, record: Record, end: End, size: int) -> None:
         """Write the end of a stream whose final rows take `size` bytes."""
-        # A provider's error can quote the prompt, and a sink's the answer.
-        summary = replace(end, detail=None, sink_errors=dict.fromkeys(end.sink_errors, ""))
-        record = replace(record, upstream=end.upstream, model=end.model, end=summary)
+        record = ended_record(record, end)
         if record.kept:
             entry, line = self._entries.get(record.id) or _Entry(record), encode_lines([end])
             row = self._content[record.id, end.seq] = entry.tail.merged(end.seq, line)
             size += room_for(len(row[2])) + room_for_record(record, line)
-        self._write(replace(record, state="ended", bytes=size, ended=time.time()))
+        self._write(replace(record, bytes=size))
 
     def _ended(self, event: Ended) -> None:
         # A stored stream is still here only if its commit failed, which changed its end.
@@ -208,7 +190,7 @@ class Writer:
             self.finish(entry.record, event.end, entry.size)
             del self._entries[event.stream.id]
             if self.problem is not None:
-                self._unmeasured += _memory_for(entry.record) + entry.size + len(entry.tail.lines)
+                self._unmeasured += memory_for(entry.record) + entry.size + len(entry.tail.lines)
                 if self._unmeasured > self._backlog_limit / 10:
                     self._trim_backlog()
 
@@ -234,17 +216,17 @@ class Writer:
 
     def _collect(self, cursor: Cursor) -> bool:
         """Move what is new to the stream's tail. True if other tasks should have a turn first."""
-        while items := cursor.take_packed(_BATCH):
+        while items := cursor.take_packed(BATCH):
             entry, lines = self._entries[cursor.id], encode_lines(items)
             entry.tail.lines += lines
-            if len(entry.tail.lines) >= _ROW_BYTES:
+            if len(entry.tail.lines) >= ROW_BYTES:
                 self._add(entry, *entry.tail.next_row(cursor.position))
             self._encoded += len(lines)
             self._grouped += len(lines)
             if self._encoded >= _TURN_BYTES:
                 self._encoded = 0
                 return True
-            if len(items) < _BATCH:
+            if len(items) < BATCH:
                 break
         return False
 
@@ -333,7 +315,7 @@ class Writer:
 
     @property
     def _backlog_limit(self) -> float:
-        return self._supervisor.config.limits.memory_bytes * _BACKLOG_SHARE
+        return self._supervisor.config.limits.memory_bytes * BACKLOG_SHARE
 
     def _trim_backlog(self) -> None:
         """What has to be given up reads as a gap, or as a stream that was interrupted.
@@ -344,7 +326,7 @@ class Writer:
         keys = [key for key in self._content if key[0] not in self._entries]
         records = [record for id, record in self._records.items() if id not in self._entries]
         # A tenth is left for the streams that end before this is done again.
-        excess = sum(map(_memory_for, records)) - 0.9 * self._backlog_limit
+        excess = sum(map(memory_for, records)) - 0.9 * self._backlog_limit
         if keys and excess + sum(_ROW_MEMORY + len(self._content[key][2]) for key in keys) > 0:
             logger.error("the journal's backlog is full; dropping content that was not written")
             for key in keys:
@@ -354,21 +336,10 @@ class Writer:
             # Those with content go last, as it cannot expire without them.
             for record in sorted(records, key=lambda record: record.kept):
                 del self._records[record.id]
-                if (excess := excess - _memory_for(record)) <= 0:
+                if (excess := excess - memory_for(record)) <= 0:
                     break
 
 
 def room_for_record(record: Record, end: bytes) -> int:
     """What it takes in the file, with its key and index entries."""
-    return 400 + len(end) + _text_length(record)
-
-
-def _memory_for(record: Record) -> int:
-    return _RECORD_MEMORY + _text_length(record)
-
-
-def _text_length(record: Record) -> int:
-    key = record.idempotency_key  # Its index has it too.
-    return sum(
-        len(text or "") for text in (record.label, record.model, key, key, record.fingerprint)
-    )
+    return 400 + len(end) + text_length(record)

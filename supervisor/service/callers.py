@@ -1,6 +1,8 @@
 """Who is behind a token."""
 
+import functools
 import hashlib
+import pwd
 
 import msgspec
 
@@ -23,3 +25,12 @@ def owner_of(key_name: str) -> str:
 
 def hash_of(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
+
+
+@functools.cache
+def named_owner(uid: int) -> str:
+    """For a cluster, as one user's number differs between machines."""
+    try:
+        return f"user:{pwd.getpwuid(uid).pw_name}"
+    except KeyError:
+        return f"uid:{uid}"

@@ -71,6 +71,8 @@ class Reports(msgspec.Struct, frozen=True):
         query, supervisor = arguments(fields, _Status), self._service.supervisor
         found = supervisor.statistics(limit=query.limit, owner=self._viewer, search=query.search)
         await trio.lowlevel.checkpoint()
+        if peers := self._service.store.peers:
+            found = await peers.statistics(found, query.limit, self._viewer, query.search)
         return {
             "type": "status",
             "owner": self._owner,
@@ -90,6 +92,8 @@ class Reports(msgspec.Struct, frozen=True):
         id = await service.latest(self._owner) if query.id is None else query.id
         stream = await service.find(id, self._viewer)
         progress = None if stream.end else service.supervisor.progress(stream.id)
+        if not (stream.end or progress) and (peers := service.store.peers):
+            progress = await peers.progress(stream)
         shown = await service.describe(stream, texts) if query.content else {}
         record = msgspec.structs.asdict(stream)
         return {"type": "stream", **record, "progress": progress, **shown}

@@ -13,7 +13,7 @@ from supervisor.core.log import Cursor
 from supervisor.errors import Refused
 from supervisor.net.accepting import FIRST_READ
 from supervisor.service.clients import CONNECTION_OVERHEAD, ClientBuffers, Stall
-from supervisor.service.streams import Replay
+from supervisor.service.store import Feed
 
 # What is long comes in parts, each made only once the client has taken the one before.
 Rendered = bytes | Iterator[bytes]
@@ -100,7 +100,7 @@ class ClientSocket:
 
     async def relay(
         self,
-        chunks: Cursor | Replay,
+        chunks: Feed,
         render: Render,
         keep_alive: Callable[[], Rendered] | None = None,
         before_last: Callable[[], Awaitable[None]] | None = None,

@@ -4,13 +4,15 @@ import abc
 import bisect
 import contextlib
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import msgspec
 
 from supervisor.chunks import Chunk, End
-from supervisor.core.records import StreamRecord
+from supervisor.config import JournalConfig
+from supervisor.core.records import Statistics, StreamProgress, StreamRecord
+from supervisor.core.supervisor import Supervisor
 from supervisor.request import Request
 
 # In seconds.
@@ -119,6 +121,32 @@ class Ledger(abc.ABC):
         return total
 
 
+class Feed(Protocol):
+    """Gives a stream's chunks, as `Cursor.feed` does."""
+
+    async def feed(self, consume: Callable[[list[Chunk]], bool]) -> None: ...
+
+
+class Peers(Protocol):
+    """The live streams of all the daemons that share a store, and those that wait for any."""
+
+    def follow(self, stream: Record, after: int) -> contextlib.AbstractContextManager[Feed]:
+        """Of a kept stream, it gives only what the store has, so that no `seq` is given twice."""
+
+    async def so_far(self, stream: Record) -> tuple[bytes | None, list[Chunk]]:
+        """Its request, and chunks that add up to its output."""
+
+    async def progress(self, stream: Record) -> StreamProgress | None: ...
+
+    async def cancel(self, stream: Record) -> None:
+        """Return once it has ended, or only this daemon could have run it."""
+
+    async def statistics(
+        self, own: Statistics, limit: int, owner: str | None, search: str
+    ) -> Statistics:
+        """`own`, with all the others' streams."""
+
+
 class Store(Protocol):
     """Any method may raise `Refused`. Reads see all that was written before they began.
 
@@ -137,13 +165,27 @@ class Store(Protocol):
     @property
     def ledger(self) -> Ledger: ...
 
+    @property
+    def peers(self) -> Peers | None:
+        """None if no other daemon shares it."""
+
+    async def recover(self, supervisor: Supervisor) -> None:
+        """Start to record, and see to the streams that earlier daemons have left."""
+
+    def configure(self, config: JournalConfig) -> None: ...
+
+    def set_aside(self, *, running_too: bool) -> None:
+        """Take out of the supervisor the streams that another daemon could run. A drain calls this
+        as it begins, and with `running_too` when its time is up."""
+
     def check(self, request: Request) -> None:
         """Refuse a request that asks for what this store does not do."""
 
     def record_of(self, stream: StreamRecord) -> Record: ...
 
-    async def accept(self, stream: StreamRecord, idempotency: Idempotency | None) -> None:
-        """Commit a detached stream, which has not started yet."""
+    async def accept(self, stream: StreamRecord, idempotency: Idempotency | None) -> Record | None:
+        """Commit a detached stream, which has not started yet. If another daemon has just used the
+        key, return that stream instead."""
 
     async def find_by_key(self, owner: str, idempotency_key: str) -> Record | None: ...
 

@@ -22,11 +22,12 @@ from supervisor.result import Result, condensed, is_hole
 from supervisor.service.accounts import Accounts
 from supervisor.service.clients import ClientBuffers
 from supervisor.service.states import StateMemory
-from supervisor.service.store import Idempotency, Record, Store
+from supervisor.service.store import Feed, Idempotency, Record, Store
 from supervisor.wire.formats.texts import LongTexts
 
 _ID_LENGTH = 16
 _MAX_KEY = 256
+_NOT_ENDED = "that stream has not ended; cancel it first"
 
 
 class Replay(msgspec.Struct):
@@ -44,6 +45,13 @@ class Replay(msgspec.Struct):
 
     async def feed(self, consume: Callable[[list[Chunk]], bool]) -> None:
         consume(await self.receive())
+
+
+@attrs.define
+class _Repeated(Exception):
+    """Keeps a stream from starting, as its idempotency key has started another."""
+
+    first: Record
 
 
 class StreamService:
@@ -85,11 +93,15 @@ class StreamService:
         idempotency = None if key is None else self._idempotency(request, owner, key)
         starting = self.supervisor.start_detached(request, owner)
         del request
-        if idempotency is None:
-            return await self._commit(starting, None)
-        async with self._key_locks.setdefault((owner, idempotency.key), trio.Lock()):
-            if (first := await self.store.find_by_key(owner, idempotency.key)) is None:
-                return await self._commit(starting, idempotency)
+        try:
+            if idempotency is None:
+                return await self._commit(starting, None)
+            async with self._key_locks.setdefault((owner, idempotency.key), trio.Lock()):
+                if (first := await self.store.find_by_key(owner, idempotency.key)) is None:
+                    return await self._commit(starting, idempotency)
+        except _Repeated as repeated:
+            first = repeated.first
+        assert idempotency is not None
         # A record that 0.1.0 wrote has no fingerprint.
         if first.fingerprint not in (None, idempotency.fingerprint):
             raise Refused(
@@ -126,10 +138,13 @@ class StreamService:
         return max(filter(None, found), key=lambda stream: stream.created).id
 
     @contextlib.contextmanager
-    def follow(self, stream: Record, after: int = 0) -> Iterator[Cursor | Replay]:
+    def follow(self, stream: Record, after: int = 0) -> Iterator[Feed]:
         """The chunks past `after`. The `End` always comes, even if its `seq` is not past that."""
         if stream.end is not None:
             yield Replay(self.store, stream.id, stream.end, after)
+        elif (peers := self.store.peers) and (stream.kept or stream.id not in self.supervisor.ids):
+            with peers.follow(stream, after) as feed:
+                yield feed
         elif cursor := self.supervisor.follow(stream.id, after):
             with contextlib.closing(cursor):
                 yield cursor
@@ -139,7 +154,9 @@ class StreamService:
     async def cancel(self, stream: Record) -> None:
         """Return once its socket is closed, and no later daemon would run it."""
         await self.supervisor.cancel(stream.id)
-        if stream.state == "queued" and stream.detached:
+        if (peers := self.store.peers) and stream.end is None:
+            await peers.cancel(stream)
+        elif stream.state == "queued" and stream.detached:
             await self.supervisor.wait_until_over(stream.id)
             if (stream := await self.find(stream.id, None)).end is None:
                 await self.store.cancel_queued(stream)
@@ -149,11 +166,15 @@ class StreamService:
         result, end = None, stream.end
         if end is None and (live := self.supervisor.record(stream.id)):
             request: bytes | None = live.request
-            with self.follow(stream) as cursor:
-                assert isinstance(cursor, Cursor)
+            cursor = self.supervisor.follow(stream.id)
+            assert cursor is not None
+            with contextlib.closing(cursor):
                 async with self.clients.turn_to_reply(cursor.resident + len(live.request)):
                     texts.size = cursor.resident
                     result = cursor.so_far(texts.join)
+        elif end is None and (peers := self.store.peers):
+            request, chunks = await peers.so_far(stream)
+            result = _result_of([*chunks, End(seq=0, status="failed")], texts)
         else:
             async with self.clients.turn_to_reply(stream.bytes):
                 request = await self.store.request(stream.id)
@@ -172,12 +193,12 @@ class StreamService:
     async def delete(self, stream: Record) -> None:
         if stream.end is None and (live := self.supervisor.record(stream.id)):
             if live.phase not in (Phase.ENDING, Phase.ENDED):
-                raise BadRequest("that stream has not ended; cancel it first")
+                raise BadRequest(_NOT_ENDED)
             # A cancel is confirmed a moment before the end is written.
             await self.supervisor.wait_until_over(stream.id)
             stream = await self.find(stream.id, None)
         if stream.end is None:
-            raise self._unwritten()
+            raise BadRequest(_NOT_ENDED) if self.store.peers else self._unwritten()
         await self.store.delete(stream.id)
 
     def _live(self, id: str, viewer: str | None) -> Record | None:
@@ -200,7 +221,8 @@ class StreamService:
         idempotency: Idempotency | None,
     ) -> str:
         async with starting as stream:
-            await self.store.accept(stream, idempotency)
+            if first := await self.store.accept(stream, idempotency):
+                raise _Repeated(first)
         return stream.id
 
     async def _read_back(self, id: str, end: End, texts: LongTexts) -> tuple[Result | None, End]:
@@ -208,12 +230,16 @@ class StreamService:
         replay = Replay(self.store, id, end, 0)
         while not (chunks and isinstance(last := chunks[-1], End)):
             chunks += condensed(await replay.receive())
-        texts.size = sum(sys.getsizeof(getattr(chunk, "text", "")) for chunk in chunks)
-        # With a hole, as when it is erased meanwhile, the text would pass for the whole.
-        return None if any(map(is_hole, chunks)) else Result.from_packed(chunks, texts.join), last
+        return _result_of(chunks, texts), last
 
     def _unwritten(self) -> Refused:
         """Why a stream that is not running has no end in the store."""
         if self.supervisor.draining and not self.store.problem:
             return Refused("draining", "the stream stays queued until the next start")
         return Refused("storage", self.store.problem or "the stream's end could not be written")
+
+
+def _result_of(chunks: list[Chunk], texts: LongTexts) -> Result | None:
+    texts.size = sum(sys.getsizeof(getattr(chunk, "text", "")) for chunk in chunks)
+    # With a hole, as when it is erased meanwhile, the text would pass for the whole.
+    return None if any(map(is_hole, chunks)) else Result.from_packed(chunks, texts.join)

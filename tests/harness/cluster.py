@@ -1,5 +1,6 @@
 """A real Valkey, or else Redis, and several daemons around it."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.harness.daemon import Daemon, eventually
+from tests.harness.servers import serve
 
 _PATH = f"{os.environ['PATH']}:{Path(__file__).parents[2] / '.cache/valkey/bin'}"
 SERVER = shutil.which("valkey-server", path=_PATH) or shutil.which("redis-server", path=_PATH)
@@ -72,6 +74,47 @@ class Valkey:
                 return client.execute_command(*words)
 
         return await trio.to_thread.run_sync(run)
+
+
+class Wire:
+    """A node's way to the store, which can be cut."""
+
+    def __init__(self, valkey):
+        self._port, self._scopes = valkey.port, set()
+        self.url, self.is_cut, self._is_silent = None, False, False
+
+    async def serve(self, nursery):
+        self.url = (await serve(nursery, self._carry)).replace("http", "redis")
+        return self
+
+    def cut(self, *, silently):
+        """If `silently`, nothing is closed, and what is sent meanwhile arrives after `mend`."""
+        self.is_cut, self._is_silent, self._mended = True, silently, trio.Event()
+        for scope in () if silently else self._scopes:
+            scope.cancel()
+
+    def mend(self):
+        self.is_cut = False
+        self._mended.set()
+
+    async def _carry(self, client):
+        if self.is_cut and not self._is_silent:
+            return
+        with contextlib.suppress(OSError), trio.CancelScope() as scope:
+            async with await trio.open_tcp_stream("127.0.0.1", self._port) as server:
+                self._scopes.add(scope)
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._copy, client, server, scope)
+                    nursery.start_soon(self._copy, server, client, scope)
+        self._scopes.discard(scope)
+
+    async def _copy(self, source, target, scope):
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for data in source:
+                if self.is_cut:
+                    await self._mended.wait()
+                await target.send_all(data)
+        scope.cancel()
 
 
 class Cluster:

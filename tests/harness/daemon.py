@@ -75,6 +75,8 @@ class Daemon:
         self.socket = home / "sock"
         self.state_dir = home / "state"
         self.process = None
+        # More tables, for every config that it is given.
+        self.tables = ""
         self._log = home / "log"
 
     def configure(self, url, extra="", *, daemon=""):
@@ -83,6 +85,7 @@ class Daemon:
             f'default = "mock"\n'
             f'[daemon]\nsocket = "{self.socket}"\nstate_dir = "{self.state_dir}"\n{daemon}\n'
             f'[upstreams.mock]\nurl = "{url}/v1"\nmodel = "m"\nrepetition = "off"\n{extra}\n'
+            + self.tables
         )
 
     async def start(

@@ -21,11 +21,10 @@ from supervisor.cli.outcomes import outcome_of, probe_fields
 from supervisor.cli.terminal import note, one_line, print_json, print_text
 from supervisor.config import Config, load_config, public_url
 from supervisor.core.endpoint import Endpoint, Endpoints
-from supervisor.daemon.cluster_settings import check_cluster
+from supervisor.daemon.cluster_settings import check_cluster, check_journal
 from supervisor.daemon.http_settings import check_http
 from supervisor.daemon.trace_settings import read_trace_settings
 from supervisor.errors import ConfigError, Refused
-from supervisor.journal.database import check_journal
 from supervisor.opening import open_supervisor
 from supervisor.sinks.configured import load_function, state_dir_of
 
@@ -88,7 +87,7 @@ def _tests(config: Config, socket: Path | None) -> Iterator[Callable[[], object]
         yield partial(endpoints.__getitem__, name)
     yield partial(_check_socket, socket or config.daemon.socket or locations.default_socket())
     yield partial(_check_writable, "daemon.state_dir", state_dir, directory=True)
-    yield partial(check_journal, state_dir)
+    yield partial(check_journal, state_dir, config)
     for name, sink in config.sinks.items():
         if sink.path is None:
             yield partial(load_function, name, sink, state_dir)

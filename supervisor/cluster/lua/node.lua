@@ -7,6 +7,7 @@ local function retire(node)
   if call('ZREM', P .. 'nodes', node) == 1 then
     call('HDEL', P .. 'about', node)
     call('SADD', P .. 'dead', node)
+    tell_all('nodes', '')
   end
 end
 
@@ -31,9 +32,13 @@ local function join(node, lease, about, format, secret)
   for _, other in ipairs(live_nodes()) do
     if process_of(other) == process_of(node) and count(other) < count(node) then retire(other) end
   end
-  tell_all('joined', '')
   call('ZADD', P .. 'nodes', now() + lease, node)
   return {format, call('GET', P .. 'secret'), beat(node, lease, about, '0')}
+end
+
+local function announce(node, lease, about)
+  beat(node, lease, about, '0')
+  tell_all('nodes', '')
 end
 
 local function forget(node)
