@@ -3,7 +3,7 @@
 import abc
 import functools
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NoReturn
 from urllib.parse import urlsplit, urlunsplit
 
@@ -48,8 +48,8 @@ HINTS |= {"user", "metadata", "prompt_cache_key", "verbosity"}
 
 _NOT_FOR_EVENT = frozenset({HEARTBEAT[0], b"error", WholeFramer.REPLY})
 
-# An event that lies within one piece is too short to hold too many values.
-_LONGEST_PIECE = 1 << 16
+# Of a body, what is cut into events at once.
+_LONGEST_PIECE = 1 << 20
 
 # Of events that are kept for a door: what Python needs for each, and how much may pile up. The door
 # takes them only when there are chunks too.
@@ -173,10 +173,7 @@ class Dialect(abc.ABC):
 class Decoder:
     """Reads one 2xx body into `out`: a framer, then a dialect. Methods may raise `Failure`."""
 
-    __slots__ = (
-        "_barren", "_dialect", "_framer", "_held", "_out", "_piece", "_raw",
-        "_source", "buffered",
-    )  # fmt: skip
+    __slots__ = ("_barren", "_dialect", "_framer", "_out", "_piece", "_raw", "_source")
 
     def __init__(
         self,
@@ -194,20 +191,20 @@ class Decoder:
         self._dialect = dialect(out)
         self._raw = raw
         self._piece = min(limit, _LONGEST_PIECE)
-        # No less than what the framer holds, which takes longer to ask.
-        self._held = 0
         self._framer = dialect.framer(limit)
         media_type = content_type.partition(";")[0].strip().lower()
         if media_type == "application/json" or media_type.endswith("+json"):
             self._framer = WholeFramer(limit, self._framer)
         elif "html" in media_type or media_type.startswith(("image/", "audio/", "video/")):
             raise Failure("malformed", f"answered with {media_type}, not a stream; check its url")
-        self.buffered = self._framer.buffered
+
+    def buffered(self) -> int:
+        """The bytes held of an event that is not finished."""
+        return self._framer.buffered()
 
     def feed(self, data: bytes) -> bool:
         """Read more of the body, and say whether that finished any event."""
-        self._held += len(data)
-        if self._held > self._piece:
+        if len(data) > self._piece:
             return self._feed_in_pieces(data)
         if events := self._framer.feed(data):
             self._read(events)
@@ -216,24 +213,12 @@ class Decoder:
 
     def close(self) -> None:
         """Read what the end of the body leaves."""
-        self._read(self._checked(self._framer.close()))
+        self._read(self._framer.close())
 
     def _feed_in_pieces(self, data: bytes) -> bool:
         """So that an event over a limit does not take those before it along."""
-        finished_any = False
-        for start in range(0, len(data), self._piece):
-            may_be_long = self.buffered() + self._piece > MAX_VALUES
-            if events := self._framer.feed(data[start : start + self._piece]):
-                self._read(self._checked(events) if may_be_long else events)
-                finished_any = True
-        self._held = self.buffered()
-        return finished_any
-
-    def _checked(self, events: list[Event]) -> Iterator[Event]:
-        for name, data in events:
-            if len(data) > PART and not self._out.ended:
-                self._check(data)
-            yield name, data
+        starts = range(0, len(data), self._piece)
+        return sum(self.feed(data[start : start + self._piece]) for start in starts) > 0
 
     def _check(self, data: bytes) -> None:
         """Refuse a long event that would take too much time or memory to read."""
@@ -247,34 +232,37 @@ class Decoder:
                     raise too_many("an event that is not valid JSON", MAX_VALUES, "surrogates")
         self._out.make_room(copies * len(data), data.isascii() and b"\\u" not in data)
 
-    def _read(self, events: Iterable[Event]) -> None:
-        out, read_event, raw, source = self._out, self._dialect.event, self._raw, self._source
-        batch, size, room = out.batch, 0, source.room - source.size if source else 0
-        kept = source.events if source else None
+    def _read(self, events: list[Event]) -> None:
+        out, dialect, source = self._out, self._dialect, self._source
+        kept, size = None if source is None else source.events, 0
         for name, data in events:
             if out.ended:
                 break
+            if len(data) > PART:
+                self._check(data)
             out.answering = False
-            if raw and name != HEARTBEAT[0]:
+            if self._raw and name != HEARTBEAT[0]:
                 out.raw(name, data)
             try:
                 if not name or name not in _NOT_FOR_EVENT:
                     if kept is None:
-                        read_event(name, data)
+                        dialect.event(name, data)
                         continue
+                    assert source is not None
+                    batch = out.batch
                     before = len(batch)
-                    read_event(name, data)
-                    if size > room:
+                    dialect.event(name, data)
+                    if source.size + size > source.room:
                         data = b""
-                    elif len(data) > PART and source and source.abridge:
+                    elif len(data) > PART and source.abridge:
                         data, elsewhere = source.abridge(data)
                         out.count_copy(elsewhere)
                     kept.append((name, data, batch[before:]))
                     size += len(data) + _EVENT_OVERHEAD
                 elif name == b"error":
-                    self._dialect.error(json_or_text(data))
+                    dialect.error(json_or_text(data))
                 elif name == WholeFramer.REPLY:
-                    self._dialect.reply(data)
+                    dialect.reply(data)
                     if source is not None:
                         source.events = kept = None
             except (Malformed, RecursionError):
@@ -282,9 +270,9 @@ class Decoder:
                     out.gap()
                 else:
                     self._read([(name, payload), (b"", b"[DONE]")])
-        if source and size:
+        if size and source:
             source.size += size
-            self._barren = 0 if batch else self._barren + size
+            self._barren = 0 if out.batch else self._barren + size
             if self._barren > _MOST_BARREN:
                 raise too_many("the reply", _MOST_BARREN, "bytes in a row that say nothing")
 

@@ -19,6 +19,9 @@ _LF, _CR = b"\n\r"
 # Of a usual line of data. Making a slice each time is a tenth of framing it.
 _VALUE = slice(len("data: "), -1)
 
+_USUAL_EVENT = re.compile(rb"(?:event: (.*+)\n)?data: (.*+)\n\n").fullmatch
+_LONGEST_USUAL = 1024
+
 _STUCK_MARKER = re.compile(rb"(?<=\})\s{0,8}(data: ?)?\[DONE\]\s{0,8}\Z")
 
 # What has been held back as one event or reply, and is not one, is read again line by line: all
@@ -43,10 +46,10 @@ class Framer(Protocol):
 class _Lines:
     """Splits at CR, LF and CRLF, and nowhere else. Each line comes out ending in LF."""
 
-    __slots__ = ("_after_cr", "_first", "_limit", "tail")
+    __slots__ = ("_after_cr", "_first", "limit", "tail")
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self.tail = bytearray()
         self._after_cr = False
         self._first = True
@@ -70,7 +73,7 @@ class _Lines:
         if rest:
             self.tail += rest
             self.check(len(self.tail))
-        if len(data) > self._limit:
+        if len(data) > self.limit:
             self.check(max(map(len, lines), default=0) - 1)
         if self._first and lines:
             self._first = False
@@ -81,8 +84,8 @@ class _Lines:
         return bytes(self.tail).removeprefix(codecs.BOM_UTF8 if self._first else b"")
 
     def check(self, size: int) -> None:
-        if size > self._limit:
-            raise too_large("an event", "event_bytes", self._limit)
+        if size > self.limit:
+            raise too_large("an event", "event_bytes", self.limit)
 
 
 class NdjsonFramer:
@@ -121,7 +124,7 @@ class SseFramer:
     blank line, and JSON outside any field counts as data. Real servers need both.
     """
 
-    __slots__ = ("_data", "_early", "_json", "_lines", "_more", "_name", "_spans_lines")
+    __slots__ = ("_data", "_early", "_json", "_lines", "_more", "_name", "_spans_lines", "_usual")
 
     def __init__(self, limit: int, *, json: bool = True) -> None:
         self._lines = _Lines(limit)
@@ -133,11 +136,16 @@ class SseFramer:
         self._spans_lines = False
         # The payload that was delivered ahead of its blank line, in case its name follows.
         self._early: bytes | None = None
+        # How long a read may be and still be taken for one usual event. Between events, not 0.
+        self._usual = 0
 
     def buffered(self) -> int:
         return len(self._lines.tail) + len(self._data or b"") + len(self._more)
 
     def feed(self, data: bytes) -> list[Event]:
+        # At real token rates, nearly every read is one event.
+        if len(data) < self._usual and _CR not in data and (usual := _USUAL_EVENT(data)):
+            return [usual.groups(b"")]  # type: ignore[list-item]
         events: list[Event] = []
         for line in self._lines.feed(data):
             if line[0] == _LF:
@@ -157,6 +165,7 @@ class SseFramer:
                 self._field(line[:-1], events)
         if self._data is not None:
             self._deliver_early(events)
+        self._usual = min(self._lines.limit, _LONGEST_USUAL) if data[-2:] == b"\n\n" else 0
         return events
 
     def close(self) -> list[Event]:

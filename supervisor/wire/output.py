@@ -1,7 +1,6 @@
 """Where a dialect puts what it finds. This repairs, counts and judges it."""
 
 import json
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, Protocol
 
@@ -29,7 +28,7 @@ from supervisor.wire.repair import Echo, Opening, Pieces, join_surrogates
 from supervisor.wire.tools import Settled, ToolCalls
 
 # One of the methods that take prose. Each kind has its own half of a surrogate pair to wait for.
-_Prose = Callable[[str], None]
+_Prose = Callable[["ReplyBuilder", str], None]
 
 # After this many deltas in a row of white space alone, more of them are only heartbeats.
 _LONG_BLANK_RUN = 32
@@ -113,7 +112,7 @@ class ReplyBuilder:
         self._usage: Usage | _Counts | None = None
         self._content_at_finish = -1
         self._finishes_early = self._ended_in_thought = False
-        self._halves: dict[_Prose, str] = {}
+        self._halves: dict[_Prose, str] | None = None
         self._cited: set[tuple[str, str, int]] = set()
         self._blank_run = self._blank_run_ended = 0
         self._opening: Opening | Echo | None = (
@@ -139,8 +138,8 @@ class ReplyBuilder:
         if self._opening is not None:
             self._open_with(self._opening, text)
             return
-        if self._halves or not text.isascii():
-            text = self._repair(self.text, text)
+        if self._halves is not None or not text.isascii():
+            text = self._repair(_TEXT, text)
         if not text:
             return
         self.characters += len(text)
@@ -153,7 +152,7 @@ class ReplyBuilder:
         self._think(text if self._opening is None else self._opening.reasoning(text))
 
     def refusal(self, text: str) -> None:
-        if text := self._repair(self.refusal, text):
+        if text := self._repair(ReplyBuilder.refusal, text):
             self._other_bytes += len(text)
             self._overhead += _CHUNK_OVERHEAD
             self.batch.append(Refusal(0, text))
@@ -315,9 +314,9 @@ class ReplyBuilder:
             self._ended_in_thought, whole = opening.is_inside, finished or self.ended
             blanks = finished and self.expected.may_be_empty
             self._release(opening.flush(blanks=blanks, whole=whole))
-        halves, self._halves = self._halves, {}
+        halves, self._halves = self._halves or {}, None
         for kind, half in halves.items():
-            kind(mend(half))
+            kind(self, mend(half))
         if finished:
             self._content_at_finish = self.answers + self.thoughts
 
@@ -380,8 +379,8 @@ class ReplyBuilder:
         return self.finish_reason != "tool_calls"
 
     def _think(self, text: str) -> None:
-        if self._halves or not text.isascii():
-            text = self._repair(self._think, text)
+        if self._halves is not None or not text.isascii():
+            text = self._repair(_THINK, text)
         if text:
             self.thoughts += 1
             self.answering = False
@@ -422,18 +421,19 @@ class ReplyBuilder:
             self._release(opening.flush(blanks=True, whole=True))
 
     def _repair(self, kind: _Prose, text: str) -> str:
-        if not self._halves:
-            try:
-                self._other_bytes += len(text.encode()) - len(text)
-                self._overhead += _wide_bytes(text)
-                return text
-            except UnicodeEncodeError:
-                pass
-        text, half = join_surrogates(self._halves.pop(kind, ""), text)
-        if half:
-            self._halves[kind] = half
-        self._other_bytes += len(text.encode()) - len(text)
-        self._overhead += _wide_bytes(text)
+        """Make `text` valid, and count what it takes beyond a byte for each character."""
+        if self._halves is not None:
+            text = self._halves.pop(kind, "") + text
+            self._halves = self._halves or None
+        try:
+            self._other_bytes += len(text.encode()) - len(text)
+        except UnicodeEncodeError:
+            text, half = join_surrogates("", text)
+            text = self._repair(kind, text)
+            if half:
+                self._halves = (self._halves or {}) | {kind: half}
+            return text
+        self._overhead += text.__sizeof__()
         return text
 
     def _release(self, pieces: Pieces) -> None:
@@ -441,10 +441,13 @@ class ReplyBuilder:
             (self._think if is_reasoning else self.text)(piece)
 
 
+_TEXT, _THINK = ReplyBuilder.text, ReplyBuilder._think
+
+
 def _wide_bytes(text: str) -> int:
     """Text that is not ASCII is kept at the width of its widest character, and once it has been
     sent on, as UTF-8 too. This is the first of the two."""
-    return 0 if text.isascii() else sys.getsizeof(text)
+    return 0 if text.isascii() else text.__sizeof__()
 
 
 def tally(

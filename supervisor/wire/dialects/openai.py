@@ -185,7 +185,8 @@ def _continues(block: dict[str, Any], piece: dict[str, Any]) -> bool:
 
 class OpenAI(Dialect):
     __slots__ = (
-        "_callers", "_has_plain_reasoning", "_is_whole", "_messages", "_said", "_speaker", "_state",
+        "_callers", "_has_plain_reasoning", "_is_whole", "_messages", "_pieces", "_said",
+        "_speaker", "_state",
     )  # fmt: skip
 
     reasoning_tags = THINK_TAGS
@@ -195,6 +196,7 @@ class OpenAI(Dialect):
         self._state = ReasoningState(out)
         self._is_whole = False
         self._said = Transcript(out.expected.tags, out.make_room)
+        self._pieces = self._said.pieces
         # How many pieces of the text came in a `message`, or -1 if those restate it.
         self._messages = 0
         self._has_plain_reasoning = False
@@ -269,7 +271,7 @@ class OpenAI(Dialect):
             ):
                 self._reasoning(delta)
             if type(content := delta.content) is str and content:
-                self._said.pieces.append(content)
+                self._pieces.append(content)
                 self.out.text(content)
             elif content:
                 self._parts(content, thinking=False)
@@ -326,7 +328,7 @@ class OpenAI(Dialect):
             self.out.refusal(part.refusal or "")
 
     def _say(self, text: str) -> None:
-        self._said.pieces.append(text)
+        self._pieces.append(text)
         self.out.text(text)
 
     def _besides_text(self, delta: _ChatDelta) -> None:
@@ -380,9 +382,9 @@ class OpenAI(Dialect):
         has_streamed, self._is_whole = bool(out.answers or out.thoughts), True
         if not out.thoughts:
             self._reasoning(message)
-        if not self._said.pieces:
+        if not self._pieces:
             self._parts(content, thinking=False)
-            self._messages = len(self._said.pieces)
+            self._messages = len(self._pieces)
         elif text := content if isinstance(content, str) else _text_of(content):
             self._more_text(text, is_last)
         if has_streamed:
@@ -391,7 +393,7 @@ class OpenAI(Dialect):
 
     def _more_text(self, text: str, is_last: bool) -> None:
         """A message states all the text so far, unless its server sends each piece as one."""
-        pieces = self._said.pieces
+        pieces = self._pieces
         if self._messages == len(pieces):
             # Text that grows shows it by its second message. The last may sum up the pieces.
             may_restate = len(pieces) == 1 or (is_last and len(text) >= self.out.characters)
