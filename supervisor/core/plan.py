@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard, cast
 import attrs
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from supervisor.config import Config
 from supervisor.core.endpoint import Endpoint, Endpoints, redact
@@ -335,7 +336,7 @@ class Plan:
             dialect, call, upstream.params, upstream.drop_params, is_fallback=is_for_another_model
         )
         if lost:
-            post = attrs.evolve(post, dropped=tuple(sorted({*post.dropped, *lost}))[:_MOST_DROPPED])
+            post = replace(post, dropped=tuple(sorted({*post.dropped, *lost}))[:_MOST_DROPPED])
         return call, post
 
     def _call(self, request: Request, endpoint: Endpoint, prefill: Prefill) -> Call:

@@ -10,6 +10,7 @@ from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
 from supervisor.result import Result
 from supervisor.service.sockets import Rendered
+from supervisor.wire.formats.texts import LongTexts
 from supervisor.wire.formats.writer import EventRelay, Json, ReplyWriter
 from supervisor.wire.tap import Tap, TappedAttempt
 
@@ -36,24 +37,24 @@ class DoorReply:
     _asked_model: str = attrs.Factory(lambda self: self._writer.model, takes_self=True)
     # Whether the other nodes of a cluster must hear of what was remembered before the client does.
     must_spread: bool = False
+    _texts: LongTexts = attrs.Factory(lambda self: self._writer.texts, takes_self=True)
 
     def render(self, batch: list[Chunk]) -> Rendered:
-        writer, relay = self._writer, self._relay
+        relay = self._relay
         if type(end := batch[-1]) is End:
             data = self._ending(end)
             if self.must_spread:
-                return writer.texts.fill(data)
+                return self._texts.fill(data)
         elif relay is None or Retry in map(type, batch):
             data = self._written(batch)
         else:
             # A client that is far behind gets its events at the pace of the chunks.
             data = relay.take(2 * len(batch) + 2 if relay.source.size > _ONE_WRITE else None)
-        return writer.texts.fill(data) if writer.texts.mark else data
+        return self._texts.fill(data) if self._texts.mark else data
 
     def keep_alive(self) -> Rendered:
-        texts = self._writer.texts
         data = (self._relay.take() if self._relay else b"") + self._writer.keep_alive()
-        return texts.fill(data) if texts else data
+        return self._texts.fill(data) if self._texts else data
 
     def gather(self, batch: list[Chunk]) -> bool:
         if (sources := self._tap.sources) and sources[-1] is not self._source:
@@ -73,7 +74,7 @@ class DoorReply:
     def _written(self, batch: list[Chunk]) -> bytes:
         events: list[bytes] = []
         writer = self._writer
-        writer.texts.size = self._stream.resident
+        self._texts.size = self._stream.resident
         for chunk in batch:
             if self._source is None and isinstance(chunk, _CONTENT):
                 events += self._go_on()
@@ -101,9 +102,8 @@ class DoorReply:
         return b"".join(events)
 
     def _result(self) -> Result:
-        texts = self._writer.texts
-        texts.size = self._stream.resident
-        result = self._stream.so_far(texts.join)
+        self._texts.size = self._stream.resident
+        result = self._stream.so_far(self._texts.join)
         self._writer.prepare(self._tap.request, result)
         return result
 
@@ -130,4 +130,4 @@ class DoorReply:
 
     def _note_issued(self) -> None:
         for key, value in (*self._writer.issued(), *(self._relay.issued() if self._relay else ())):
-            self.must_spread |= self._remember(key, self._writer.texts.fill(value))
+            self.must_spread |= self._remember(key, self._texts.fill(value))

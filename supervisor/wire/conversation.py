@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -96,10 +96,11 @@ class Turn(msgspec.Struct, frozen=True):
 
     def text(self, dialect: str) -> str:
         """The content, which must be all text."""
-        for part in self.parts:
+        parts = self.parts or _content(self.source, self.where)
+        for part in parts:
             if part.kind != "text":
                 raise cannot(dialect, f"{part.kind[:40]} in a {self.role} message", part.where)
-        return "".join(part.text for part in self.parts)
+        return "".join(part.text for part in parts)
 
     def without_opaque(self) -> dict[str, Any]:
         return {key: value for key, value in self.source.items() if key != "opaque"}
@@ -152,7 +153,7 @@ class _EarlierCalls(msgspec.Struct):
     _rule: IdRule
     # By the id that was given, the calls of the last turn to use it; the unanswered ones first.
     _by_id: dict[str, deque[ToolUse]] = {}
-    _uses: Counter[str] = msgspec.field(default_factory=Counter)
+    _uses: dict[str, int] = {}
 
     def add(self, uses: list[ToolUse]) -> None:
         self._by_id |= {use.id: deque() for use in uses}
@@ -166,7 +167,7 @@ class _EarlierCalls(msgspec.Struct):
         return uses.popleft() if len(uses) > 1 else uses[0]
 
     def fitted(self, id: str) -> str:
-        self._uses[id] += 1
+        self._uses[id] = self._uses.get(id, 0) + 1
         nth = self._uses[id] if self._rule.unique else 1
         if nth == 1 and re.fullmatch(self._rule.pattern, id):
             return id
@@ -178,7 +179,8 @@ def read_conversation(call: Call, dialect: str | None, ids: IdRule = ANY_ID) -> 
     """Parse the messages and tools of `call`.
 
     What only OpenAI's chat API understands is refused in the name of `dialect`. A dialect that
-    forwards that shape as it is passes None, and such things are then passed over.
+    forwards that shape as it is passes None. Such things are then passed over, and the turns
+    have no `parts`.
     """
     calls = _EarlierCalls(ids)
     turns = [_turn(m, f"messages.{i}", calls, dialect) for i, m in enumerate(call.messages)]
@@ -229,12 +231,14 @@ def _tool(function: dict[str, Any], where: str, source: dict[str, Any]) -> Offer
 
 
 def _turn(message: Message, where: str, earlier: _EarlierCalls, dialect: str | None) -> Turn:
-    role, parts, calls = message["role"], _content(message, where), []
+    role, calls = message["role"], []
+    parts = _content(message, where) if dialect else []
     for i, entry in enumerate(message.get("tool_calls") or ()):
         if function := _function(entry, f"{where}.tool_calls.{i}", dialect):
             id, arguments = entry["id"], function.get("arguments") or ""
             calls.append(ToolUse(id, earlier.fitted(id), function["name"], arguments, entry))
-    earlier.add(calls)
+    if calls:
+        earlier.add(calls)
 
     if role == "tool":
         answers = earlier.answered(message["tool_call_id"], message.get("name") or "")

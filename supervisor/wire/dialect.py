@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NoReturn
 from urllib.parse import urlsplit, urlunsplit
 
-import attrs
+import msgspec
 
 from supervisor.errors import BadRequest
 from supervisor.request import PARAM_TABLES, Message
@@ -57,8 +57,19 @@ _EVENT_OVERHEAD = 200
 _MOST_BARREN = 1 << 25
 
 
-@attrs.frozen(kw_only=True)
-class Call:
+class _Discreet(msgspec.Struct, frozen=True):
+    """Its fields that can hold a key are never shown."""
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        fields = msgspec.structs.asdict(self).items()
+        return [(name, value) for name, value in fields if name not in ("key", "url", "headers")]
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.__rich_repr__())
+        return f"{type(self).__name__}({fields})"
+
+
+class Call(_Discreet, frozen=True, kw_only=True):
     """What one attempt asks of one upstream. Dialects read it, and change nothing in it.
 
     `messages` has the shape of OpenAI's chat API, and opens with the system prompt, if any.
@@ -72,12 +83,12 @@ class Call:
     messages: list[Message]
     prompt: str | None = None
     model: str | None = None
-    key: str | None = attrs.field(default=None, repr=False)
+    key: str | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     schema: dict[str, Any] | None = None
     max_tokens: int | None = None
-    params: dict[str, Any] = attrs.Factory(dict)
+    params: dict[str, Any] = {}
     stream: bool = True
     prefill: str = ""
     prefill_style: str | None = None
@@ -103,7 +114,9 @@ class Call:
         return {"authorization": f"Bearer {self.key}"} if self.key else {}
 
     def tool_names(self) -> frozenset[str]:
-        functions = objects([tool.get("function") for tool in self.tools or ()])
+        if not self.tools:
+            return frozenset()
+        functions = objects([tool.get("function") for tool in self.tools])
         return frozenset(str(function.get("name")) for function in functions)
 
     def has_stop(self) -> bool:
@@ -118,14 +131,13 @@ class Call:
         return is_begun or self.has_stop()
 
 
-@attrs.frozen(kw_only=True)
-class Post:
+class Post(_Discreet, frozen=True, kw_only=True):
     """A request to send. `echo` is text already delivered, which the reply may open with.
     `dropped` names the hints that it leaves out."""
 
-    url: str = attrs.field(repr=False)
+    url: str
     body: dict[str, Any]
-    headers: dict[str, str] = attrs.field(factory=dict, repr=False)
+    headers: dict[str, str] = {}
     echo: str = ""
     dropped: tuple[str, ...] = ()
 

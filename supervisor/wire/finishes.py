@@ -53,10 +53,6 @@ def _folded(word: str) -> str:
 _MEANINGS = {_folded(word): meaning for meaning, words in _WORDS.items() for word in words.split()}
 
 
-def is_known(word: str) -> bool:
-    return _folded(word) in _MEANINGS
-
-
 def meaning_of(word: str | None) -> Meaning | None:
     """None if `word` is no finish at all. One that we do not know vouches for nothing."""
     return _MEANINGS.get(_folded(word), "other") if word and word.strip() else None

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-import attrs
+from msgspec.structs import replace
 
 from supervisor.errors import BadRequest
 from supervisor.wire.dialect import HINTS, PENALTIES, Call, Dialect, Post, merged
@@ -86,7 +86,7 @@ def phrase(
     The request's params go over the upstream's `configured` ones. Raises `BadRequest`.
     """
     asked, dropped = call.params, set[str]()
-    together = attrs.evolve(call, params=merged(configured, asked)) if configured or asked else call
+    together = replace(call, params=merged(configured, asked)) if configured or asked else call
     lacking = dialect.lacks(together)
     if is_fallback:
         dropped = asked.keys() & {*lacking, *rejected(together, asked)}
@@ -100,7 +100,7 @@ def phrase(
     dropped |= {name for name in unwanted if params.pop(name, None) is not None}
     max_tokens = params.pop("max_tokens", None)
     if params or unwanted or call.params or max_tokens:
-        call = attrs.evolve(
+        call = replace(
             call,
             messages=_without(call.messages, "messages", unwanted, dropped),
             tools=_without(call.tools, "tools", unwanted, dropped),
@@ -112,7 +112,7 @@ def phrase(
         return call, post
     # A dialect adds params of its own. Anthropic cannot do without its limit.
     body = {k: v for k, v in post.body.items() if k not in never or k == "max_tokens"}
-    return call, attrs.evolve(post, body=body, dropped=tuple(sorted({*dropped, *post.dropped})))
+    return call, replace(post, body=body, dropped=tuple(sorted({*dropped, *post.dropped})))
 
 
 def rejected(call: Call, asked: Collection[str]) -> list[str]:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from urllib.parse import parse_qs, urlsplit, urlunsplit
 
-import attrs
 import msgspec
+from msgspec.structs import replace
 
 from supervisor.wire.dialect import Call
 
@@ -77,7 +77,7 @@ _BY_DOMAIN = {
 def host_of(url: str, model: str = "") -> HostRules:
     is_mistral = _MISTRAL_MODEL.search(f"{model} {urlsplit(url).path}")
     if is_mistral and (_is_azure(url) or _is_at(url, _AZURE_SERVERLESS)):
-        return msgspec.structs.replace(_MISTRAL, renames={})
+        return replace(_MISTRAL, renames={})
     if (version := _api_version(url)) and version < "2024-09":
         return _OLD_AZURE
     if _is_azure(url):
@@ -85,12 +85,13 @@ def host_of(url: str, model: str = "") -> HostRules:
     host = next((host for domains, host in _BY_DOMAIN.items() if _is_at(url, domains)), HostRules())
     # A model's own limits hold behind any server or gateway.
     if is_mistral:
-        return msgspec.structs.replace(host, ids=_MISTRAL_IDS)
+        return replace(host, ids=_MISTRAL_IDS)
     if _REASONING_MODEL.match(model):
-        host = msgspec.structs.replace(host, token_limit=_OPENAI.token_limit)
-    return msgspec.structs.replace(host, ids=_OPENAI.ids) if _OPENAI_MODEL.match(model) else host
+        host = replace(host, token_limit=_OPENAI.token_limit)
+    return replace(host, ids=_OPENAI.ids) if _OPENAI_MODEL.match(model) else host
 
 
+@functools.lru_cache(maxsize=1024)
 def names_deployment(url: str) -> bool:
     return "/openai/deployments/" in urlsplit(url).path
 
@@ -112,9 +113,10 @@ def address(call: Call, path: str) -> tuple[str, dict[str, str]]:
     # An Entra ID token is a JWT, and is taken only as a bearer token.
     is_key = call.key and not (call.key.startswith("eyJ") and call.key.count(".") == 2)
     headers = {"api-key": call.key} if call.key and is_key else call.bearer()
-    return attrs.evolve(call, url=urlunsplit(url)).endpoint(path), headers
+    return replace(call, url=urlunsplit(url)).endpoint(path), headers
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_azure(url: str) -> bool:
     return _is_at(url, _AZURE) or names_deployment(url)
 
@@ -125,6 +127,5 @@ def _api_version(url: str) -> str | None:
     return version if version[:1].isdigit() else None
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_at(url: str, domains: tuple[str, ...]) -> bool:
     return f".{urlsplit(url).hostname}".endswith(tuple(f".{name}" for name in domains))

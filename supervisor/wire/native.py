@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
 from supervisor.config import Upstream
 from supervisor.errors import BadRequest, Refused
@@ -98,9 +99,9 @@ class NativeRequest(Request):
         to be rebuilt. `call` lacks the conversation, and what returns has only its outline."""
         never = {*upstream.drop_params}
         if name != self.upstream:
-            asked = attrs.evolve(call, params={**self.body})
+            asked = replace(call, params={**self.body})
             never |= {*rejected(asked, self.body)} - {"stop"}
-        call = attrs.evolve(call, schema=None) if call.schema else call
+        call = replace(call, schema=None) if call.schema else call
         call, post = phrase(dialect, call, upstream.params, never, is_fallback=False)
         body: dict[str, Any] = {**self.body}
         # The price goes by these.
@@ -124,7 +125,7 @@ class NativeRequest(Request):
         if "max_tokens" in never:
             # A dialect that cannot do without a limit has put in its own.
             body |= present(max_tokens=post.body.get("max_tokens"))
-        outline = attrs.evolve(
+        outline = replace(
             call,
             messages=[{"role": self.last_role()}],
             params={"stop": field(self.body, "stop_sequences", list)},

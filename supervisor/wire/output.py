@@ -123,8 +123,9 @@ class ReplyBuilder:
 
     @property
     def usage(self) -> Usage | None:
-        usage = self._usage
-        return usage if usage is None or isinstance(usage, Usage) else usage.counted()
+        if not (self._usage is None or isinstance(self._usage, Usage)):
+            self._usage = self._usage.counted()
+        return self._usage
 
     @usage.setter
     def usage(self, usage: Usage | None) -> None:
@@ -230,7 +231,7 @@ class ReplyBuilder:
 
     def stopped(self, word: str | None, message: str | None = None) -> None:
         """Note the provider's word for why the model stopped. Of several, the worst counts."""
-        if (meaning := meaning_of(word)) is None or word is None:
+        if word is None or (meaning := meaning_of(word)) is None:
             return
         if self.has_broken_down or (self.finished and not is_worse(meaning, self.finish_reason)):
             return
@@ -324,9 +325,7 @@ class ReplyBuilder:
         """Close a body that has ended, or has `broken` off. Raises `Failure` unless it is whole."""
         if broken and self._is_finish_idle:
             self._content_at_finish = -1
-        if pieces := [piece for draft in self.tools.drafts for piece in draft.fragments]:
-            self.make_room(3 * sum(map(len, pieces)), all(map(str.isascii, pieces)))
-        calls = self.tools.settled()
+        calls = self._settled_calls() if self.tools.drafts else []
         self._judge(calls)
         if self.finish_reason == "tool_calls" and not calls:
             self.finish_reason = "other"
@@ -343,6 +342,11 @@ class ReplyBuilder:
             whole = uncut and is_json
             self._overhead += _CHUNK_OVERHEAD + draft.size + 2 * _wide_bytes(arguments)
             self.batch.append(ToolCall(0, draft.index, draft.id, draft.name, arguments, whole))
+
+    def _settled_calls(self) -> list[Settled]:
+        pieces = [piece for draft in self.tools.drafts for piece in draft.fragments]
+        self.make_room(3 * sum(map(len, pieces)), all(map(str.isascii, pieces)))
+        return self.tools.settled()
 
     def _judge(self, calls: list[Settled]) -> None:
         finish = self.finish_reason

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 
+import msgspec
+
 from supervisor.wire.failures import Failure
 from supervisor.wire.payload import PART, in_parts, mend
 
@@ -39,6 +41,11 @@ class Opening:
     After reasoning in a field, an opening tag may be the answer's first word. What follows is then
     held until the closing tag, or the end, shows which it was.
     """
+
+    __slots__ = (
+        "_blanks", "_close", "_closed", "_field_start", "_follows_thoughts", "_in_doubt",
+        "_is_implied", "_open", "_partial", "_twins", "is_inside", "over",
+    )  # fmt: skip
 
     def __init__(self, tags: tuple[str, ...], *, follows_thoughts: bool = False) -> None:
         self.over = False
@@ -117,17 +124,17 @@ class Opening:
         return _BLANK_LINES.sub("", text) if self._closed or self._follows_thoughts else text
 
 
-class _Twins:
+class _Twins(msgspec.Struct):
     """Tells reasoning once when it comes from two sources, however their white space differs."""
 
-    def __init__(self) -> None:
-        self._leader = ""
-        # What the leader has said and the other has not: as it came, and without white space.
-        self._said: list[str] = []
-        self._ahead = ""
-        self._matched = 0
-        # The last character told, and the white space that the other has said since it matched.
-        self._last = self._space = ""
+    _leader: str = ""
+    # What the leader has said and the other has not: as it came, and without white space.
+    _said: list[str] = []
+    _ahead: str = ""
+    _matched: int = 0
+    # The last character told, and the white space that the other has said since it matched.
+    _last: str = ""
+    _space: str = ""
 
     def news(self, source: str, piece: str) -> str:
         if self._leader not in ("", source):

@@ -14,6 +14,7 @@ from supervisor.wire.dialect import Decoder
 from supervisor.wire.dialects import dialect_named
 from supervisor.wire.failures import Failure
 from supervisor.wire.formats.state import good_id, mark, seal
+from supervisor.wire.formats.texts import LongTexts
 from supervisor.wire.native import split_fields
 from supervisor.wire.output import Expected, ReplyBuilder
 from supervisor.wire.tap import TappedAttempt
@@ -170,3 +171,10 @@ def reply(door, data):
         for event in b"".join(events + relay.writer.say("text", "!")).split(b"\n\n")[:-1]:
             assert all(line.startswith((b"event: ", b"data: ")) for line in event.split(b"\n"))
         list(relay.issued())
+
+
+def long_texts(data):
+    """An event is the same again once its stand-ins are filled in. Each `@` is a long text."""
+    event, texts = data.replace(b"@", b"x" * 70_000, 4), LongTexts()
+    abridged, kept = texts.abridge(event)
+    assert b"".join(texts.fill(abridged)) == event and kept <= len(event)

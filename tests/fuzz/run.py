@@ -1,9 +1,9 @@
-"""`python -m tests.fuzz.run SECONDS [TARGET]`: fuzz each parser with atheris.
+"""`python -m tests.fuzz.run SECONDS [TARGET...]`: fuzz each parser with atheris.
 
 An input that breaks a target is saved in tests/fuzz/findings, where the tests replay it.
 """
 
-import subprocess
+import multiprocessing
 import sys
 import tempfile
 from pathlib import Path
@@ -11,7 +11,11 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["supervisor"]):
+    from supervisor.wire.dialects import DIALECTS, dialect_named
     from tests.fuzz.targets import TARGETS
+
+    # Or they would be imported when first used, and not be instrumented.
+    list(map(dialect_named, DIALECTS))
 
 # JSON is parsed in C, where the fuzzer cannot see which words and values matter.
 WORDS = [
@@ -68,9 +72,15 @@ def fuzz(name, seconds):
         atheris.Fuzz()
 
 
+def holds(name, seconds):
+    # libFuzzer ends its process. A fork spares each target the instrumenting of the imports.
+    process = multiprocessing.get_context("fork").Process(target=fuzz, args=(name, seconds))
+    print(f"== {name}", file=sys.stderr)
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        fuzz(sys.argv[2], sys.argv[1])
-    command = [sys.executable, "-m", "tests.fuzz.run", sys.argv[1]]
-    broken = [name for name in TARGETS if subprocess.run([*command, name]).returncode]
+    broken = [name for name in sys.argv[2:] or TARGETS if not holds(name, sys.argv[1])]
     sys.exit(f"broken: {', '.join(broken)}" if broken else 0)

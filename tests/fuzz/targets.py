@@ -14,7 +14,7 @@ from supervisor.core.plan import Plan
 from supervisor.request import parse_object
 from supervisor.wire.failures import Failure, http_failure
 from supervisor.wire.framing import NdjsonFramer, SseFramer
-from tests.fuzz import doors
+from tests.fuzz import doors, files, peers
 from tests.harness.streams import BASES, upstream
 from tests.net.test_parser import SEEDS, check_requests
 from tests.wire.reading import read, split
@@ -105,4 +105,15 @@ TARGETS = {
     },
     "error-body": (error_body, [b'{"error":{"code":"x","details":[{"retryDelay":"4s"}]}}']),
     "request": (request, [json.dumps(TOOL_LOOP).encode(), b'{"prompt":"Hi","model":"m"}']),
+    "long-texts": (doors.long_texts, [b'{"text": "@\\\\","item":{"arguments":"\\"@","id":"@"}}']),
+    "http-response": (peers.http_response, peers.RESPONSES),
+    "daemon-replies": (peers.daemon_replies, [peers.REPLIES]),
+    "door-settings": (peers.door_settings, [peers.SETTINGS]),
+    "schema-check": (peers.schema_check, [peers.CHECKED]),
+    "token-count": (peers.token_count, [b'{"input_tokens":5}']),
+    "config": (files.config, [files.CONFIG]),
+    **{name: (functools.partial(files.rows, name), seeds) for name, seeds in files.ROWS.items()},
+    "xlsx": (files.sheet, [files.sheet_seed()]),
+    "batch-results": (files.results, [files.results_seed()]),
+    "mock-script": (files.script, [files.SCRIPT]),
 }

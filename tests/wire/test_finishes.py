@@ -10,7 +10,7 @@ from openai.types.chat import chat_completion, chat_completion_chunk
 from openai.types.responses import ResponseStatus
 from openai.types.responses.response import IncompleteDetails
 
-from supervisor.wire.finishes import is_known
+from supervisor.wire import finishes
 from tests.wire.reading import read
 from tests.wire.samples import DONE, JSON, SAMPLES, chat, data, ending
 
@@ -34,8 +34,7 @@ VENDORS = {
 @pytest.mark.parametrize("vendor", VENDORS)
 def test_the_table_places_every_word_of_the_vendors_sdks(vendor):
     assert len(VENDORS[vendor]) > 3
-    assert [word for word in VENDORS[vendor] if not is_known(word)] == []
-    assert not is_known("novel")
+    assert {finishes._folded(word) for word in VENDORS[vendor]} <= finishes._MEANINGS.keys()
 
 
 @pytest.mark.parametrize("dialect", JSON)

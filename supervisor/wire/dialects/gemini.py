@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
 
-import attrs
 import msgspec
+from msgspec.structs import replace
 
 from supervisor.chunks import Usage
 from supervisor.errors import BadRequest
@@ -305,7 +305,7 @@ def _url(call: Call) -> str:
         if (is_vertex or "/projects/" in base) and "/publishers/" not in base:
             base += "/publishers/google"
         base += "/models"
-    model = attrs.evolve(call, model=model).model_in_path()
+    model = replace(call, model=model).model_in_path()
     method = "streamGenerateContent" if call.stream else "generateContent"
     query = [pair for pair in url.query.split("&") if pair and not pair.startswith("alt=")]
     query += ["alt=sse"] if call.stream else []

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
 
-import attrs
 import msgspec
+from msgspec.structs import replace
 
 from supervisor.chunks import Usage
 from supervisor.wire.conversation import Turn, in_call_order, read_conversation
@@ -141,7 +141,7 @@ def _url(call: Call) -> str:
     """A URL that was written for Ollama's OpenAI-compatible API leads to the native one too."""
     url = urlsplit(call.url)
     if url.path.rstrip("/") in ("/v1", "/v1/chat/completions"):
-        call = attrs.evolve(call, url=url._replace(path="").geturl())
+        call = replace(call, url=url._replace(path="").geturl())
     return call.endpoint("/api/chat")
 
 

@@ -211,16 +211,15 @@ class ChatRelay(EventRelay):
     it just what we did. For any other, the writer says what we read."""
 
     __slots__ = (
-        "_around", "_has_sources", "_held", "_held_prose", "_model", "_new_field", "_old_field",
-        "_unlike",
+        "_around", "_has_sources", "_held_prose", "_model", "_new_field", "_old_field", "_unlike",
     )  # fmt: skip
 
     writer: ChatWriter
+    held: list[tuple[_StrictChunk, bytes]]
 
     def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
         source.room = _BACKLOG
-        self._held: list[tuple[_StrictChunk, bytes]] = []
         self._held_prose: list[Packed] = []
         self._has_sources = False
         # The upstream's name for its model, that field as it spells it, and as we do.
@@ -230,16 +229,12 @@ class ChatRelay(EventRelay):
         self._around = b"", b"", b"", b""
         self._unlike = 0
 
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
-
     def sort(self, events: list[Tapped]) -> list[bytes]:
         ready: list[bytes] = []
         before, after, new_before, new_after = self._around
         for _, data, made in events:
             # Most servers change only the text from one event to the next, so its verdict stands.
-            is_text = before and len(made) == 1 and type(made[0]) is str and not self._held
+            is_text = before and len(made) == 1 and type(made[0]) is str and not self.held
             if is_text and data == before + (text := _encode_text(made[0])) + after:
                 ready += new_before, text, new_after
                 self._unlike = 0
@@ -253,7 +248,7 @@ class ChatRelay(EventRelay):
                 delta = choice.delta
                 if (
                     made == [delta.content]
-                    and not (choice.finish_reason or delta.role or delta.tool_calls or self._held)
+                    and not (choice.finish_reason or delta.role or delta.tool_calls or self.held)
                     and not (delta.reasoning or delta.reasoning_content or delta.annotations)
                     and event.model == self._model
                     and self.writer.has_opened
@@ -277,7 +272,7 @@ class ChatRelay(EventRelay):
             return self.hand_over() + writer.ending(result)
         writer.note(result)
         events: list[bytes] = []
-        for event, data in self._held:
+        for event, data in self.held:
             if event.choices and event.choices[0].finish_reason:
                 fields = msgspec.json.decode(data)
                 fields["choices"][0].setdefault("native_finish_reason", result.end.finish_raw)
@@ -286,12 +281,12 @@ class ChatRelay(EventRelay):
                     events += writer.open() + extras
             if event.choices or writer.includes_usage:
                 events += self._passed(event, data)
-        if writer.includes_usage and self._held[-1][0].usage is None:
+        if writer.includes_usage and self.held[-1][0].usage is None:
             events.append(writer.usage_event())
         return [*events, *writer.marker]
 
     def hand_over(self) -> list[bytes]:
-        prose, self._held_prose, self._held = self._held_prose, [], []
+        prose, self._held_prose, self.held = self._held_prose, [], []
         return self.write(prose)
 
     def _learn(self, data: bytes, passed: bytes, text: Packed) -> tuple[bytes, bytes, bytes, bytes]:
@@ -316,9 +311,9 @@ class ChatRelay(EventRelay):
         else:
             must_wait = bool(choice.finish_reason or choice.delta.tool_calls)
             self._has_sources |= bool(choice.delta.annotations)
-        if not (must_wait or (self._held and not prose)):
+        if not (must_wait or (self.held and not prose)):
             return ready + self._passed(event, data)
-        self._held.append((event, data))
+        self.held.append((event, data))
         self._held_prose += prose
         return ready
 
@@ -351,7 +346,7 @@ class ChatRelay(EventRelay):
         """Whether the events that are held would tell an SDK how the stream really ended."""
         calls: list[list[Any]] = []
         reasons, usage = [], None
-        for event, _ in self._held:
+        for event, _ in self.held:
             usage = event.usage or usage
             for choice in event.choices:
                 reasons += [choice.finish_reason] if choice.finish_reason else []

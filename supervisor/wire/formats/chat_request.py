@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
 from supervisor.chunks import ToolCall
 from supervisor.config import Upstream
@@ -167,12 +168,12 @@ class ChatRequest(NativeRequest):
             body |= overlaid({"tools": field(self.body, "tools", list)}, {"tools": body["tools"]})
         elif tools:
             body["tools"] = self.body["tools"]
-        outline = attrs.evolve(
+        outline = replace(
             call,
             messages=[{"role": messages[-1].role}],
             tools=[{"function": {"name": tool.function.name}} for tool in tools],
         )
-        return outline, attrs.evolve(post, body=body)
+        return outline, replace(post, body=body)
 
     def state_key(self, call: ToolCall) -> str:
         """What to remember a reply's state under, given its first call. Few clients return

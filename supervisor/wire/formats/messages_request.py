@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
 from supervisor.config import Upstream
 from supervisor.errors import Refused
@@ -53,7 +54,7 @@ class MessagesRequest(NativeRequest):
     ) -> tuple[Call, Post] | None:
         if "max_tokens" in upstream.drop_params:
             # The limit that takes its place has to exceed the budget.
-            call = attrs.evolve(call, params=present(thinking=field(self.body, "thinking", dict)))
+            call = replace(call, params=present(thinking=field(self.body, "thinking", dict)))
         return super().passed(dialect, call, name, upstream)
 
     def last_role(self) -> str:

@@ -275,7 +275,7 @@ class EventRelay(abc.ABC):
     completed. If it is tried again instead, `writer` goes on from where the events left off.
     """
 
-    __slots__ = ("is_first", "source", "writer")
+    __slots__ = ("held", "is_first", "source", "writer")
 
     # Whether it has `fold` and `whole`, and can follow the events of an earlier attempt.
     can_fold: ClassVar[bool] = False
@@ -284,14 +284,16 @@ class EventRelay(abc.ABC):
         self.writer, self.source = writer, source
         # Only the first upstream's state goes out untouched.
         self.is_first = is_first
+        self.held: list[Any] = []
 
     def take(self, most: int | None = None) -> bytes:
         """The events that may go out now, from the `most` oldest."""
-        waiting = self.source.events or []
-        data = b"".join(self.sort(waiting[:most]))
+        source = self.source
+        waiting = source.events or []
+        data = b"".join(self.sort(waiting if most is None else waiting[:most]))
         del waiting[:most]
-        if not (waiting or self.is_holding):
-            self.source.size = 0
+        if not (waiting or self.held):
+            source.size = 0
         return data
 
     def write(self, made: Iterable[Packed]) -> list[bytes]:
@@ -317,10 +319,6 @@ class EventRelay(abc.ABC):
         """Like the writer's."""
         return iter(())
 
-    @property
-    @abc.abstractmethod
-    def is_holding(self) -> bool: ...
-
     @abc.abstractmethod
     def sort(self, events: list[Tapped]) -> list[bytes]:
         """Hold those that must wait, and return the rest."""
@@ -337,6 +335,7 @@ class EventRelay(abc.ABC):
 class TypedRelay(EventRelay):
     """For the formats whose events have a `type`, which is also their name."""
 
+    held: list[bytes]
     can_fold = True
     # The names of the events that need no look, if chunks were read from them.
     deltas: frozenset[bytes]
@@ -345,7 +344,6 @@ class TypedRelay(EventRelay):
 
     def __init__(self, writer: ReplyWriter, source: TappedAttempt, *, is_first: bool) -> None:
         super().__init__(writer, source, is_first=is_first)
-        self.held: list[bytes] = []
         # Of the block that is open: the chunks read from it, and its latest delta.
         self.said: list[Any] = []
         self.last_delta = b""
@@ -355,10 +353,6 @@ class TypedRelay(EventRelay):
         self.was_opened, self.first_index = writer.has_opened, writer.next_index
         if self.first_index:
             self.deltas = frozenset()
-
-    @property
-    def is_holding(self) -> bool:
-        return bool(self.held)
 
     def sort(self, events: list[Tapped]) -> list[bytes]:
         ready: list[bytes] = []
