@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import random
+import re
 
 import msgspec
 import trio
@@ -55,6 +56,8 @@ def framer(make, data):
         return [event for piece in pieces for event in cutter.feed(piece)] + cutter.close()
 
     assert events(split(data, random.Random(len(data)))) == events([data])
+    # As they come from a model, an event to a read.
+    assert events(re.split(rb"(?<=\n\n)", data)) == events([data])
 
 
 def dialect(name, data):

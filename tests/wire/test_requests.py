@@ -312,3 +312,9 @@ def test_a_name_is_taken_once():
     register_dialect("openai", dialect_named("openai"))
     with pytest.raises(ValueError, match="already"):
         register_dialect("openai", dialect_named("sse"))
+
+
+def test_no_key_shows_in_a_call_or_a_post():
+    call = Call(url="http://u:s3cret@host/v1", key="s3cret", model="m", messages=[HELLO])
+    for value in (call, dialect_named("openai").request(call)):
+        assert "'m'" in repr(value) and "s3cret" not in repr(value) + str(value.__rich_repr__())
