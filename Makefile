@@ -5,11 +5,14 @@ LITELLM := .cache/litellm
 GATEWAYS := .cache/gateways
 CLIENTS := .cache/clients
 
-.PHONY: demo test test-real test-systemd test-clients test-python-clients
+.PHONY: demo demo-cluster test test-real test-systemd test-clients test-python-clients
 .PHONY: bytecode lint bench faults simulate soak fuzz
 
 demo: $(VENV)/.installed
 	@$(VENV)/bin/streamsup demo
+
+demo-cluster: $(VENV)/.installed-cluster
+	@$(VENV)/bin/streamsup demo --cluster
 
 # Three workers suit two cores, as about half of the tests' time is spent waiting on real clocks.
 test: $(VENV)/.installed-test bytecode
@@ -27,7 +30,7 @@ bytecode: | $(VENV)/bin/python
 test-systemd: $(VENV)/.installed-test .cache/systemd/disk.img
 	$(VENV)/bin/pytest -v tests/systemd/checks.py
 
-.cache/systemd/disk.img:
+.cache/systemd/disk.img: tests/systemd/build-image.sh
 	mkdir -p $(@D)
 	$(if $(filter 0,$(shell id -u)),,sudo) tests/systemd/build-image.sh $(@D)
 
@@ -86,7 +89,7 @@ $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/python
 
 # Hypercorn is for AGAINST, as older revisions serve with it.
 $(BENCH)/.installed: pyproject.toml | $(BENCH)/bin/python
-	$(BENCH)/bin/pip install --quiet --upgrade --editable '.[http,otel]' \
+	$(BENCH)/bin/pip install --quiet --upgrade --editable '.[cluster,http,otel]' \
 		aiohttp anthropic 'hypercorn<0.19' llm openai orjson psutil trustme uvloop
 	@touch $@
 

@@ -7,14 +7,25 @@ import sys
 import time
 import traceback
 
-from bench import against, chart, crowd, gateways, library, scheduling, service, teams, ways
+from bench import (
+    against,
+    chart,
+    cluster,
+    crowd,
+    gateways,
+    library,
+    scheduling,
+    service,
+    teams,
+    ways,
+)
 from bench.isolation import run
 from bench.rig import LITELLM, ROOT, Lacking, export, open_rig
 from bench.table import Table
 
 scenarios = {
     each.__name__: each
-    for part in (library, scheduling, service, crowd, ways, gateways, teams)
+    for part in (library, scheduling, service, crowd, ways, gateways, teams, cluster)
     for each in part.SCENARIOS
 }
 parser = argparse.ArgumentParser(prog="python -m bench")

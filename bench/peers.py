@@ -108,3 +108,25 @@ async def control_socket(load):
         writer.close()
 
     return await measure(load, read)
+
+
+async def follower(load):
+    """Detaches each stream at one node and follows it at another. `load.url` has both sockets."""
+
+    async def ask(path, **message):
+        reader, writer = await asyncio.open_unix_connection(path)
+        writer.write(orjson.dumps(message))
+        writer.write_eof()
+        async for line in reader:
+            yield orjson.loads(line)
+        writer.close()
+
+    async def read(load, tally):
+        here, there = load.url.split()
+        [accepted] = [r async for r in ask(here, op="submit", prompt=load.prompt, detach=True)]
+        async for chunk in ask(there, op="attach", id=accepted["id"]):
+            if chunk["type"] == "text":
+                tally.add(chunk["text"])
+        assert chunk.get("status") == "completed", chunk
+
+    return await measure(load, read)

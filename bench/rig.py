@@ -170,12 +170,15 @@ class Rig:
         return httpx.get(f"{self.url}/report", trust_env=False).json()["lag_ms"]
 
     @contextlib.contextmanager
-    def daemon(self, *, http=False, state_dir=None, traces=False, team=False, dialects=()):
+    def daemon(
+        self, *, http=False, state_dir=None, traces=False, team=False, dialects=(), extra=""
+    ):
         home, port = Path(tempfile.mkdtemp(dir=self.home)), free_port()
         (home / "config.toml").write_text(
             f'default = "m"\n[daemon]\nsocket = "sock"\nstate_dir = "{state_dir or "state"}"\n'
             f'[upstreams.m]\nurl = "{self.url}/v1"\nmodel = "m"\n'
             + ("price = { input = 3, output = 15 }\n" if team else "")
+            + extra
             + "".join(
                 f'[upstreams.{name}]\ndialect = "{name}"\nurl = "{self.url}/v1"\nmodel = "m"\n'
                 for name in dialects

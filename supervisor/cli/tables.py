@@ -26,6 +26,8 @@ _STYLES = {
     "up": "green",
     "suspect": "yellow",
     "down": "red",
+    "draining": "yellow",
+    "silent": "red",
 }
 
 # A pipe has no edge to cut a line at.

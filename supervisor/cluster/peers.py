@@ -23,7 +23,7 @@ from supervisor.core.supervisor import Supervisor
 from supervisor.errors import Refused
 from supervisor.result import condensed
 from supervisor.service.recording import load_rows
-from supervisor.service.store import Record
+from supervisor.service.store import NodeStatus, Record
 
 _HOLDER, _CANCEL = Script("streams", "holder_of"), Script("streams", "cancel")
 _QUEUED, _REQUEST = Script("streams", "queued"), Script("streams", "request")
@@ -221,11 +221,22 @@ class ClusterPeers:
 
     async def statistics(
         self, own: Statistics, limit: int, owner: str | None, search: str
-    ) -> Statistics:
+    ) -> tuple[Statistics, list[NodeStatus]]:
+        said = {self._node.name: self._about(own)}
         running, queued, streams = own.running, own.queued, list(own.streams)
         for answer in await self._node.ask_others("status", [limit, owner, search]):
-            running, queued = running + answer[0], queued + answer[1]
-            streams += msgspec.convert(answer[2], list[StreamStatus])
+            name, about, theirs = answer
+            said[name], running, queued = (
+                about,
+                running + about["running"],
+                queued + about["queued"],
+            )
+            streams += msgspec.convert(theirs, list[StreamStatus])
+        nodes = [
+            {**info, "running": None, **said.get(name, {})}
+            | {"name": name, "is_this_one": self._node.is_self(name)}
+            for name, info in self._node.peers.items()
+        ]
         with contextlib.suppress(Refused):
             most = _MOST_SEARCHED if search and limit else max(0, limit - len(streams))
             count, found = await self._node.link.run(_QUEUED, owner or "", most)
@@ -234,7 +245,12 @@ class ClusterPeers:
         # One that is moving between nodes can be in two answers.
         streams = list({stream.id: stream for stream in reversed(streams)}.values())
         streams.sort(key=lambda stream: (stream.phase == "queued", -stream.age))
-        return attrs.evolve(own, running=running, queued=queued, streams=streams[:limit])
+        whole = attrs.evolve(own, running=running, queued=queued, streams=streams[:limit])
+        return whole, msgspec.convert(nodes, list[NodeStatus])
+
+    def _about(self, found: Statistics) -> dict[str, Any]:
+        state = "draining" if self._supervisor.draining else "up"
+        return {"state": state, "running": found.running, "queued": found.queued}
 
     async def _ask_holder(self, id: str, kind: str) -> Any:
         holder = await self.holder_of(id)
@@ -297,10 +313,10 @@ class ClusterPeers:
     async def _answer_progress(self, id: str) -> StreamProgress | None:
         return self._supervisor.progress(id)
 
-    async def _answer_status(self, question: list[Any]) -> tuple[int, int, list[StreamStatus]]:
+    async def _answer_status(self, question: list[Any]) -> tuple[str, Any, list[StreamStatus]]:
         limit, owner, search = question
         found = self._supervisor.statistics(limit=limit, owner=owner, search=search)
-        return found.running, found.queued, found.streams
+        return self._node.name, self._about(found), found.streams
 
 
 def _mentions(record: Record, search: str) -> bool:

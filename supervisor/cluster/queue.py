@@ -191,7 +191,6 @@ class SharedQueue:
         names = [sorted(table) for table in (config.upstreams, config.keys, config.sinks)]
         return {
             "running": supervisor.memory.running,
-            "queued": supervisor.statistics(limit=0).queued,
             "draining": supervisor.draining,
             "has_room": self._has_room(),
             "names": hashlib.sha256(msgspec.json.encode(names)).hexdigest()[:16],

@@ -1,6 +1,7 @@
 """The questions that the socket and the HTTP door both answer: status, list, show and usage."""
 
 import time
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 import attrs
@@ -8,6 +9,8 @@ import msgspec
 import trio
 
 from supervisor.errors import BadRequest
+from supervisor.service.callers import KEY_PREFIX
+from supervisor.service.store import NodeStatus
 from supervisor.service.streams import StreamService
 from supervisor.structure import checked, parse_duration, structure
 from supervisor.wire.formats.texts import LongTexts
@@ -71,14 +74,17 @@ class Reports(msgspec.Struct, frozen=True):
         query, supervisor = arguments(fields, _Status), self._service.supervisor
         found = supervisor.statistics(limit=query.limit, owner=self._viewer, search=query.search)
         await trio.lowlevel.checkpoint()
+        nodes: Sequence[NodeStatus] = ()
         if peers := self._service.store.peers:
-            found = await peers.statistics(found, query.limit, self._viewer, query.search)
+            found, nodes = await peers.statistics(found, query.limit, self._viewer, query.search)
         return {
             "type": "status",
             "owner": self._owner,
             "admin": self._viewer is None,
             "draining": supervisor.draining,
             "problems": [problem] if (problem := self._service.store.problem) else [],
+            # A key may be an outsider's.
+            "nodes": () if self._viewer and self._viewer.startswith(KEY_PREFIX) else nodes,
             **attrs.asdict(found, recurse=False),
         }
 

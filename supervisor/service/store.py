@@ -127,6 +127,19 @@ class Feed(Protocol):
     async def feed(self, consume: Callable[[list[Chunk]], bool]) -> None: ...
 
 
+class NodeStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """A `silent` node still has its lease, but did not answer. `started` is a Unix time."""
+
+    name: str
+    host: str
+    pid: int
+    started: float
+    is_this_one: bool
+    state: Literal["up", "draining", "silent"] = "silent"
+    running: int | None = None
+    queued: int | None = None
+
+
 class Peers(Protocol):
     """The live streams of all the daemons that share a store, and those that wait for any."""
 
@@ -143,8 +156,8 @@ class Peers(Protocol):
 
     async def statistics(
         self, own: Statistics, limit: int, owner: str | None, search: str
-    ) -> Statistics:
-        """`own`, with all the others' streams."""
+    ) -> tuple[Statistics, list[NodeStatus]]:
+        """`own`, with all the others' streams; and each node."""
 
 
 class Store(Protocol):

@@ -17,8 +17,8 @@ from supervisor.config import Budget, ClusterConfig, HttpConfig, KeyConfig
 from supervisor.opening import open_supervisor
 from supervisor.service.streams import StreamService
 from supervisor.testing import MockUpstream, http_error, repeat, stall, usage, wait
+from tests.harness.cluster import Wire
 from tests.harness.daemon import PATIENCE, eventually
-from tests.harness.servers import serve
 from tests.harness.streams import replicas
 
 ANN = "key:ann"
@@ -27,34 +27,28 @@ PRICE = Price(input=10_000, output=10_000)
 A_DOLLAR = [usage(10, 90), "Hi."]
 
 
-class Wire:
-    """A node's way to the store. It counts scripts, and can be cut or lose replies."""
+class TappedWire(Wire):
+    """It counts the `scripts` that are sent. While it `is_deaf`, their replies are lost."""
 
-    def __init__(self, port):
-        self.port, self.scripts = port, 0
-        self.is_cut = self.is_deaf = False
+    scripts, is_deaf = 0, False
 
-    async def carry(self, node):
-        async def copy(source, target):
-            with contextlib.suppress(trio.BrokenResourceError):
-                async for data in source:
-                    if self.is_cut or (self.is_deaf and target is node):
-                        break
-                    self.scripts += data.count(b"\r\nEVAL")
-                    await target.send_all(data)
-            nursery.cancel_scope.cancel()
+    async def _copy(self, source, target, scope):
+        async def tapped():
+            for_node = source.socket.getpeername()[1] == self._port
+            async for data in source:
+                self.scripts += data.count(b"\r\nEVAL")
+                if for_node and self.is_deaf:
+                    return
+                yield data
 
-        with contextlib.suppress(OSError):
-            store = await trio.open_tcp_stream("127.0.0.1", self.port)
-            async with node, store, trio.open_nursery() as nursery:
-                nursery.start_soon(copy, node, store)
-                nursery.start_soon(copy, store, node)
+        async with contextlib.aclosing(tapped()) as pieces:
+            await super()._copy(pieces, target, scope)
 
 
 @attrs.define
 class Member:
     service: StreamService
-    wire: Wire
+    wire: TappedWire
     node: object
 
     async def ask(self, prompt="Hello", owner=None, **fields):
@@ -78,9 +72,8 @@ def members(valkey, nursery):
     """`await members(2, mock)` starts two more. Other keywords are the upstream's."""
 
     async def live(mock, config, lease, task_status):
-        wire = Wire(valkey.port)
-        url = (await serve(nursery, wire.carry)).replace("http", "redis")
-        settings = ClusterConfig(url=url, lease=lease)
+        wire = await TappedWire(valkey).serve(nursery)
+        settings = ClusterConfig(url=wire.url, lease=lease)
         async with (
             open_node(settings, None) as node,
             open_supervisor(config, transport=mock) as supervisor,
@@ -93,7 +86,7 @@ def members(valkey, nursery):
                 try:
                     await trio.sleep_forever()
                 finally:
-                    wire.is_cut = True
+                    wire.cut(silently=False)
 
     async def start(count, mock, key=None, lease=10, hosts=("mock",), **fields):
         config = Config(
@@ -239,24 +232,29 @@ async def test_the_seats_of_a_node_that_is_gone_come_back(members):
     a, b = await members(2, mock := busy(0), concurrency=1, lease=1)
     await a.submit("stall")
     await eventually(lambda: mock.requests)
-    a.wire.is_cut = True
+    a.wire.cut(silently=False)
     await b.ask()
     assert len(b.node.peers) == 1
 
 
-@pytest.mark.parametrize("fault", ["is_cut", "is_deaf"])
+@pytest.mark.parametrize("fault", ["cut", "silent", "deaf"])
 async def test_without_the_store_streams_go_on_and_are_settled_once(members, fault):
     a, b = await members(2, mock := busy(0.01), key={"budget": Budget(day=99)}, concurrency=2)
     await b.submit("stall")
     await eventually(lambda: mock.requests)
     await a.ask(owner=ANN)
-    setattr(a.wire, fault, True)
+    if fault == "deaf":
+        a.wire.is_deaf = True
+    else:
+        a.wire.cut(silently=fault == "silent")
     assert await together([a], 4, owner=ANN) == {"completed": 4}
     assert mock.most == 2
     # One that another node could take over must not start on a guess.
     detached = await a.submit(owner=ANN)
     await eventually(lambda: a.upstream.waiting == {"cluster": 1})
-    setattr(a.wire, fault, False)
+    a.wire.is_deaf = False
+    if a.wire.is_cut:
+        a.wire.mend()
     await detached.wait()
     await b.ask(owner=ANN)
     await eventually(lambda: (a.spent, b.spent) == pytest.approx((7, 7)))
@@ -268,7 +266,7 @@ async def test_a_store_that_lost_everything_learns_it_again_before_granting(memb
     await a.ask(owner=ANN)
     holder = await a.submit("stall")
     await eventually(lambda: mock.active)
-    a.wire.is_cut = True
+    a.wire.cut(silently=False)
     await valkey.stop(signal.SIGKILL)
     await valkey.start("appendonly no")
     await eventually(lambda: b.node.name.endswith("/2"))
@@ -276,7 +274,7 @@ async def test_a_store_that_lost_everything_learns_it_again_before_granting(memb
     [c] = await members(1, mock, **settings)
     waiting = await c.submit(owner=ANN)
     await trio.sleep(0.8)
-    a.wire.is_cut = False
+    a.wire.mend()
     await eventually(lambda: c.upstream.waiting == {"concurrency": 1})
     holder.cancel()
     await waiting.wait()

@@ -22,7 +22,7 @@ CHROMIUM_FLAGS = [
 
 
 def program(name):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
     return shutil.which(name, path=path) or pytest.skip(f"{name} is not on PATH")
 
 

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -213,15 +213,22 @@ class _SceneView:
     end: dict[str, Any] | None = None
 
 
-@click.command(epilog=options.examples("streamsup demo"))
+@click.command(epilog=options.examples("streamsup demo", "streamsup demo --cluster"))
+@click.option("--cluster", is_flag=True, help="Kill one of three nodes instead. Needs Valkey.")
 @options.as_json
-def demo(as_json: bool) -> int:
+def demo(cluster: bool, as_json: bool) -> int:
     """Watch seven streams go well and badly, in ten seconds.
 
     It runs a real daemon against the mock upstream, and needs no key, model or network.
     """
     # The daemon that we start must not outlive us.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    if cluster and as_json:
+        raise click.UsageError("--cluster has no --json")
+    if cluster:
+        from supervisor.cli.commands.demo_cluster import perform
+
+        return trio.run(perform)
     console, views = make_console(), [_SceneView(scene) for scene in SCENES]
     console.quiet = as_json
     console.print("Seven streams, through a real daemon, from a mock LLM server:\n")
@@ -253,32 +260,52 @@ async def _perform(views: list[_SceneView], console: Console) -> tuple[int, int]
 
 @contextlib.asynccontextmanager
 async def _daemon(url: str) -> AsyncIterator[Path]:
+    with open_directory() as directory:
+        async with run_daemon(CONFIG.format(url=url), directory / "daemon") as (socket, _):
+            yield socket
+
+
+@contextlib.contextmanager
+def open_directory() -> Iterator[Path]:
     # Not $TMPDIR, which can be too long for a socket's path.
     with tempfile.TemporaryDirectory(prefix="streamsup-demo-", dir="/tmp") as directory:
-        config, socket = Path(directory, "config.toml"), Path(directory, "sock")
-        await trio.Path(config).write_text(CONFIG.format(url=url))
-        serve = ["serve", "--config", str(config), "--socket", str(socket)]
-        process = await trio.lowlevel.open_process(
-            [sys.executable, "-P", "-m", "supervisor.cli", *serve],
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
-        assert process.stderr is not None
-        try:
-            log = b""
-            while b"ready on" not in log:
-                if not (more := await process.stderr.receive_some()):
-                    raise SupervisorError(
-                        f"the daemon did not start: {log.decode(errors='replace')}"
-                    )
-                log += more
-            yield socket
-        finally:
-            process.kill()
-            with trio.CancelScope(shield=True):
-                await process.wait()
-                await process.stderr.aclose()
+        yield Path(directory)
+
+
+@contextlib.asynccontextmanager
+async def run_daemon(config: str, stem: Path) -> AsyncIterator[tuple[Path, trio.Process]]:
+    """Gives its socket and its process. Its files are named after `stem`."""
+    path, socket = stem.with_suffix(".toml"), stem.with_suffix(".sock")
+    await trio.Path(path).write_text(config)
+    serve = ["serve", "--config", str(path), "--socket", str(socket)]
+    command = [sys.executable, "-P", "-m", "supervisor.cli", *serve]
+    async with run_server(command, b"ready on") as process:
+        yield socket, process
+
+
+@contextlib.asynccontextmanager
+async def run_server(command: list[str], ready: bytes) -> AsyncIterator[trio.Process]:
+    """Enter once the server has said that it is `ready`. Leaving kills it."""
+    process = await trio.lowlevel.open_process(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    assert process.stdout is not None
+    try:
+        log = b""
+        while ready not in log:
+            if not (more := await process.stdout.receive_some()):
+                raise SupervisorError(f"a server did not start: {log.decode(errors='replace')}")
+            log += more
+        yield process
+    finally:
+        process.kill()
+        with trio.CancelScope(shield=True):
+            await process.wait()
+            await process.stdout.aclose()
 
 
 async def _read(client: Client, view: _SceneView) -> None:

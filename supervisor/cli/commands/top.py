@@ -89,7 +89,7 @@ def _keyboard() -> Iterator[Callable[[float], bool]]:
         yield wait_for_quit
 
 
-_UPSTREAM_ROWS = 8
+_UPSTREAM_ROWS, _NODE_ROWS = 8, 4
 
 # The columns that appear only from a certain width on.
 _NEEDS_WIDTH = {"UPSTREAM": 96, "AGE": 104, "USER": 120, "MODEL": 130}
@@ -111,15 +111,18 @@ def _frame(status: Reply, width: int, height: int | None = None) -> RenderableTy
     busiest = sorted(status["upstreams"].items(), key=lambda item: _is_quiet(item[1]))
     upstreams = [row for item in busiest for row in _upstream(*item)]
     upstreams = upstreams[: max(_UPSTREAM_ROWS, height // 3) if height else None]
+    troubled = sorted(status.get("nodes", ()), key=lambda node: node["state"] == "up")
+    nodes = list(map(_node, troubled))[: max(_NODE_ROWS, height // 5) if height else None]
     parts: list[RenderableType] = [
         _summary(status),
         *(Text(one_line(problem), "red", no_wrap=True) for problem in status["problems"]),
         "",
+        *([table(nodes, numbers={"PID", "RUNNING", "QUEUED"}, elastic={"NODE"}), ""] * bool(nodes)),
         table(upstreams, numbers={"ACTIVE", "LIMIT", "QUEUED"}, elastic={"UPSTREAM", "STATE"}),
         "",
     ]
-    # Beside `parts`: the upstreams' rows, the streams' heading, and the count of those left out.
-    room = None if height is None else max(1, height - len(parts) - len(upstreams) - 2)
+    # Beside `parts`: the tables' rows, the streams' heading, and the count of those left out.
+    room = None if height is None else max(1, height - len(parts) - len(upstreams + nodes) - 2)
     rows = [_stream(stream, width) for stream in status["streams"][:room]]
     if not rows:
         return Group(*parts, Text("No live streams.", "dim"))
@@ -141,8 +144,22 @@ def _summary(status: Reply) -> Text:
         f" {wording.count(status['open_connections'], 'connection')},"
         f" {status['memory_bytes'] / 1e6:.1f} MB held"
     )
+    if nodes := status.get("nodes"):
+        figures = figures.replace(
+            " queued,", f" queued on {wording.count(len(nodes), 'node')}; here"
+        )
     draining = "  draining" if status["draining"] else ""
     return Text.assemble(("streamsup", "bold"), figures, (draining, "yellow"), no_wrap=True)
+
+
+def _node(node: Reply) -> dict[str, Cell]:
+    return {
+        "NODE": node["host"] + (" (this one)" if node["is_this_one"] else ""),
+        "PID": str(node["pid"]),
+        "STATE": state(node["state"]),
+        "RUNNING": None if node["running"] is None else f"{node['running']:,}",
+        "QUEUED": None if node["queued"] is None else f"{node['queued']:,}",
+    }
 
 
 def _upstream(name: str, upstream: Reply) -> Iterator[dict[str, Cell]]:
@@ -164,7 +181,7 @@ def _load(name: str, load: Reply, notes: list[str]) -> dict[str, Cell]:
     return {
         "UPSTREAM": name,
         "HEALTH": state(load["health"]) if "health" in load else None,
-        "ACTIVE": f"{load['active']:,}",
+        "ACTIVE": f"{load['active']:,}" + (f"+{n:,}" if (n := load.get("elsewhere")) else ""),
         "LIMIT": f"{load['limit']:,}" if load.get("limit") else None,
         "QUEUED": f"{load['queued']:,}" if "queued" in load else None,
         "STATE": Text("; ".join(notes), "yellow") if notes else Text("open", "green"),

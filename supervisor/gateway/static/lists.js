@@ -1,4 +1,4 @@
-// The views that are tables: live streams, ended streams, and upstreams.
+// The views that are tables: live streams, ended streams, upstreams and nodes.
 
 import * as api from "./api.js";
 import { h } from "./dom.js";
@@ -89,6 +89,23 @@ export function upstreams(parameters, context) {
   return { draw, interval: 1000 };
 }
 
+export function nodes(parameters, context) {
+  const columns = [
+    ["Node", "name", (node) => [node.host, h("small", `process ${node.pid}`)]],
+    ["State", "phase", (node) => [p.badge(node.state), node.is_this_one && h("small", "answered this page")]],
+    ["Running", "number", (node) => p.number(node.running)],
+    ["Queued", "number", (node) => p.number(node.queued)],
+    ["Started", "", (node) => p.moment(node.started)],
+  ];
+  const draw = () => [
+    h("div.heading", h("h1", "Nodes")),
+    context.status.nodes.length
+      ? p.table(columns, context.status.nodes, (node) => node.name)
+      : p.empty("Only the admins of a cluster have nodes to see."),
+  ];
+  return { draw, interval: 1000 };
+}
+
 function healthOf({ replicas, held }) {
   if (replicas.every((replica) => replica.health === "down")) return "down";
   if (held) return "limited";
@@ -103,13 +120,13 @@ function upstreamCard([name, upstream]) {
     pace != null && `Paced at ${p.number(+(pace * 60).toPrecision(2))} requests a minute.`,
     ...Object.entries(waiting).map(([why, n]) => `${p.count(n, "stream")} waiting for ${p.words(why)}.`),
   ];
-  const replicaRow = ({ health, active, limit, cooldown }, index) =>
+  const replicaRow = ({ health, active, elsewhere, limit, cooldown }, index) =>
     h("li",
       h("span", `Replica ${index}`),
       p.badge(health),
       limit == null
-        ? h("span.budget", `${p.number(active)} active`)
-        : p.meter(active, limit, "answering", `${p.number(active)} of ${p.number(limit)}`),
+        ? h("span.budget", `${p.number(active + elsewhere)} active`)
+        : p.meter(active + elsewhere, limit, "answering", `${p.number(active + elsewhere)} of ${p.number(limit)}`),
       cooldown > 0 && h("small", `Passed over for ${p.duration(cooldown)} more`));
   return h("section.card.upstream", { "data-key": name },
     h("div.heading", h("h2", name), p.badge(health, health === "limited" ? "rate limited" : health)),

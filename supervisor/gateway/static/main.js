@@ -5,12 +5,12 @@
 
 import * as api from "./api.js";
 import { h, patch } from "./dom.js";
-import { history, live, upstreams } from "./lists.js";
+import { history, live, nodes, upstreams } from "./lists.js";
 import { empty, who } from "./parts.js";
 import { stream } from "./stream.js";
 import { usage } from "./usage.js";
 
-const VIEWS = new Map(Object.entries({ live, history, upstreams, usage, stream }));
+const VIEWS = new Map(Object.entries({ live, history, upstreams, nodes, usage, stream }));
 const RETRY = 1000;
 const DRAINING = "The daemon is shutting down, and takes no new streams";
 
@@ -45,9 +45,10 @@ async function show() {
 async function load(view, context) {
   try {
     context.status = await api.get("streams", view.status ?? { limit: 0 }, context.signal);
-    const { owner, admin, draining, problems } = context.status;
+    const { owner, admin, draining, problems, nodes } = context.status;
     document.body.classList.add("signed-in");
     $("#who").textContent = who(owner) + (admin ? " · admin" : "");
+    $("nav [href='#nodes']").hidden = !nodes.length;
     await view.load?.();
     notify([...(draining ? [DRAINING] : []), ...problems].join(". "), false);
     return true;
