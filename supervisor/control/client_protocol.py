@@ -37,6 +37,14 @@ def _decode_lines(lines: bytearray) -> list[Reply]:
     return replies
 
 
+def _checked(replies: list[Reply]) -> list[Reply]:
+    """Raises `KeyError` or `TypeError` for JSON that no daemon would send."""
+    for error in [reply for reply in replies if reply["type"] == "error"]:
+        if not (isinstance(error["code"], str) and isinstance(error["message"], str)):
+            raise TypeError
+    return replies
+
+
 class _Stage(enum.Enum):
     CONNECTING = enum.auto()
     CONNECTED = enum.auto()
@@ -109,8 +117,8 @@ class Operation:
         if b"\n" in data:
             lines, _, self._partial = self._partial.rpartition(b"\n")
             try:
-                self._note(self._decode_lines(lines))
-            except ValueError:
+                self._note(_checked(self._decode_lines(lines)))
+            except (ValueError, KeyError, TypeError, RecursionError):
                 self._replies.append(unavailable(f"what listens at {self._path} is not streamsup"))
 
     def take(self, most: int | None = None) -> list[Reply]:

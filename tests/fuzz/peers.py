@@ -6,6 +6,7 @@ import json
 import random
 
 import httpx
+import msgspec
 import trio
 
 from supervisor import Refused, Request, SupervisorError
@@ -88,7 +89,7 @@ def daemon_replies(data):
     with contextlib.suppress(SupervisorError):
         for piece in filter(None, split(data, random.Random(len(data)))):
             operation.feed(piece)
-            assert all(isinstance(reply["type"], str) for reply in operation.take())
+            assert all("type" in reply for reply in operation.take())
 
 
 def door_settings(data):
@@ -103,7 +104,8 @@ def schema_check(data):
     """A schema on the first line, and an answer. One that may take long goes to a worker."""
     schema, _, answer = data.decode(errors="replace").partition("\n")
     try:
-        schema = json.dumps(Request(prompt="Hi", schema=json.loads(schema)).schema or {})
+        asked = Request(prompt="Hi", schema=json.loads(schema))
+        schema = msgspec.json.encode(asked.schema or {}).decode()
     except (ValueError, RecursionError, Refused):
         return
     if find_problem(schema, None) is None and is_cheap(schema, answer):

@@ -3,7 +3,7 @@
 An input that breaks a target is saved in tests/fuzz/findings, where the tests replay it.
 """
 
-import multiprocessing
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -74,11 +74,11 @@ def fuzz(name, seconds):
 
 def holds(name, seconds):
     # libFuzzer ends its process. A fork spares each target the instrumenting of the imports.
-    process = multiprocessing.get_context("fork").Process(target=fuzz, args=(name, seconds))
     print(f"== {name}", file=sys.stderr)
-    process.start()
-    process.join()
-    return process.exitcode == 0
+    if not (pid := os.fork()):
+        fuzz(name, seconds)
+        sys.exit()
+    return os.waitpid(pid, 0)[1] == 0
 
 
 if __name__ == "__main__":
