@@ -71,6 +71,7 @@ simulate: $(VENV)/.installed-test
 STREAMS ?= 100000
 soak: $(VENV)/.installed-test
 	$(VENV)/bin/python -m tests.soak.run $(STREAMS)
+	$(VENV)/bin/python -m tests.cluster.ordeal 1 10
 
 SECONDS ?= 120
 fuzz: $(VENV)/.installed-fuzz

@@ -101,6 +101,8 @@ class Link:
                 f"cluster.url: {self.url} would drop streams when it is full, as its"
                 f" maxmemory-policy is {policy}; set that to noeviction"
             )
+        # A script that was refused this would stop half-way.
+        await self._in_thread(lambda: self._client.memory_usage(self.prefix))
 
     async def subscribe(self, channel: str) -> None:
         """Start to listen afresh."""

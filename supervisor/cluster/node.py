@@ -76,7 +76,7 @@ class Node:
         self._questions: dict[int, trio.MemorySendChannel[Any]] = {}
         self._interval = min(1.0, lease / 10)
         self._safe = trio.CancelScope()
-        self._safe_until = self._reaps_from = math.inf
+        self._safe_until = self._reaps_from = self._fails_since = math.inf
         self._beat_wanted = trio.Event()
         self._reaping = trio.Lock()
 
@@ -148,7 +148,7 @@ class Node:
             with trio.CancelScope(deadline=self._safe_until) as self._safe:
                 while await self._beat():
                     pass
-            self.is_fenced, self._reaps_from = True, math.inf
+            self.is_fenced, self._reaps_from, self._fails_since = True, math.inf, math.inf
             logger.warning("node %s has lost its lease, and gives up its streams", self.name)
             _call_all(self.on_fenced)
             while self.is_fenced:
@@ -264,9 +264,20 @@ class Node:
             ride.done(reply)
         for reply in replies:
             if isinstance(reply, Refused):
-                self._beat_wanted.set()
-                self.flusher.poke()
+                self._note_unwritten(reply)
                 raise reply
+        self._fails_since = math.inf
+
+    def _note_unwritten(self, error: Refused) -> None:
+        now = trio.current_time()
+        if self._fails_since == math.inf:
+            logger.warning("a write failed, and will be made again: %s", error)
+            self._fails_since = now
+        elif now > self._fails_since + self.lease:
+            # Its heartbeats get through, but its streams would do better on another node.
+            self._safe.cancel()
+        self._beat_wanted.set()
+        self.flusher.poke()
 
 
 def _call_all(hooks: list[Hook]) -> None:

@@ -6,6 +6,7 @@ and its scheduler has them take turns, wait and fall back, as it does on its own
 
 import contextlib
 import hashlib
+import logging
 import time
 from collections import Counter
 from typing import Any
@@ -26,6 +27,8 @@ from supervisor.errors import Refused
 from supervisor.service.recording import interrupted_end, stored_request, unrun_end
 from supervisor.service.store import Idempotency, Record
 from supervisor.wire.failures import Failure
+
+logger = logging.getLogger("supervisor.cluster")
 
 _ACCEPT = Script("streams", "accept", needs_room=True)
 _RELEASE = Script("streams", "release")
@@ -127,6 +130,8 @@ class SharedQueue:
     def note_claims(self, claims: list[Any], has_more: bool) -> None:
         self._has_more = has_more
         for id, request, record, seq, line, cancelled, trace in claims:
+            if id.decode() in self._adopting:
+                continue
             holding = Holding(decode_record(record), line and line.decode(), request)
             holding.is_known, holding.seq = True, int(seq)
             self._adopting[id.decode()] = holding.line
@@ -180,11 +185,11 @@ class SharedQueue:
 
     def _count_waiting(self) -> Counter[str | None]:
         """One that is backing off does not stand in the way of those behind it."""
-        return Counter[str | None](filter(None, self._adopting.values())) + Counter(
-            holding.line
-            for id, holding in self._writer.unstarted.items()
-            if (stream := self._supervisor.record(id)) and stream.phase is Phase.QUEUED
-        )
+        counts = Counter[str | None](filter(None, self._adopting.values()))
+        for id, holding in self._writer.unstarted.items():
+            if counts[holding.line] < _AHEAD and (stream := self._supervisor.record(id)):
+                counts[holding.line] += stream.phase is Phase.QUEUED
+        return counts
 
     def _describe(self) -> dict[str, Any]:
         supervisor, config = self._supervisor, self._supervisor.config
@@ -234,14 +239,17 @@ class SharedQueue:
         id, name, node = holding.record.id, self._node.name, self._node
         try:
             end = await self._run(holding, name, is_cancelled, trace)
-            if end is not None and name == node.name and not node.is_fenced:
-                # No other node need see to it again.
-                self._writer.finish(holding, end)
-            if id not in self._writer.held:
-                self._writer.unwanted.add(id)
+        except Exception as error:
+            # Or it would bring down each node in turn.
+            logger.exception("stream %s hit a bug", id)
+            end = unrun_end(holding.record, holding.seq + 1, "failed", "internal", repr(error))
         finally:
             del self._adopting[id]
-            node.hurry()
+        if end is not None and name == node.name and not node.is_fenced:
+            self._writer.finish(holding, end)
+        elif id not in self._writer.held:
+            self._writer.unwanted.add(id)
+        node.hurry()
 
     async def _run(
         self, holding: Holding, name: str, is_cancelled: bool, trace: bytes | None

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable
-from typing import Any, Protocol
+import math
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import msgspec
@@ -12,7 +12,7 @@ import trio
 
 from supervisor.chunks import End, encode_lines, replace
 from supervisor.cluster.link import Script
-from supervisor.cluster.node import Node, Ride
+from supervisor.cluster.node import RETRY_INTERVAL, Node, Ride
 from supervisor.config import JournalConfig
 from supervisor.core.log import Cursor
 from supervisor.core.records import Ended, StreamRecord
@@ -32,12 +32,21 @@ from supervisor.wire.failures import Failure
 logger = logging.getLogger("supervisor.cluster")
 
 _WRITE = Script("streams", "write")
-# Past so many bytes in one write, each stream adds one batch at most.
+_LOST = "its node was cut off from the cluster for longer than cluster.lease"
+# Past so many bytes, the rest waits for the next write. A change to a record counts as so many.
 _ROUND_BYTES = 2 << 20
+_CHANGE_BYTES = 4 << 10
 # No text can hold this, as its quotes would be escaped.
 _TOOL_CALL = b'{"type":"tool_call","seq":'
 
-Update = tuple[Any, ...]
+
+class _Update(NamedTuple):
+    """What one write is to store of a stream: up to `seq`, and so many of its `changes`."""
+
+    holding: "Holding"
+    seq: int
+    changes: int = 0
+    is_last: bool = False
 
 
 @attrs.define(eq=False)
@@ -69,6 +78,22 @@ class Holding:
             "request": self.request and self.request.decode(),
         }
         return {name: value for name, value in fields.items() if value is not None}
+
+    def change(self, *, leaves: bool) -> dict[str, Any]:
+        """Its record as it is now. If it `leaves`, it goes back to the shared queue."""
+        record = self.record
+        change = {
+            "record": msgspec.json.encode(record).decode(),
+            "state": record.state,
+            "kept": record.kept,
+            "leaves": leaves,
+        }
+        return change if self.is_known else change | self.introduction()
+
+    def unfinished(self) -> dict[str, Any]:
+        """As `change`, while there are more chunks to store: its record must not get ahead."""
+        record = replace(self.record, state="running", end=None, ended=None)
+        return attrs.evolve(self, record=record).change(leaves=False)
 
 
 class Claimer(Protocol):
@@ -103,6 +128,8 @@ class ClusterWriter:
         self._backlog_size = 0
         self._is_dropping = self._wants_list = False
         self._rounds = itertools.count(1)
+        # Where among the streams the last write had to stop.
+        self._first = 0
 
     def record(self, supervisor: Supervisor, claimer: Claimer) -> None:
         """Write down the streams of `supervisor` from now on."""
@@ -156,7 +183,7 @@ class ClusterWriter:
         self._change(holding, replace(holding.record, state="running"))
         if holding.line is not None:
             # A stream that still read as queued would be sent again with no `retry`.
-            await self._commit(holding, lambda: True)
+            await self._commit(holding)
         return holding.record.kept
 
     async def waiting(self, stream: StreamRecord) -> None:
@@ -167,7 +194,7 @@ class ClusterWriter:
     async def ending(self, stream: StreamRecord, end: End) -> None:
         if (holding := self._enter(stream)).record.kept:
             self.finish(holding, end)
-            await self._commit(holding, lambda: bool(holding.line) or not self._node.problem)
+            await self._commit(holding)
 
     def _ended(self, event: Ended) -> None:
         if (holding := self.held.get(id := event.stream.id)) is None:
@@ -187,7 +214,7 @@ class ClusterWriter:
     def _enter(self, stream: StreamRecord) -> Holding:
         if stream.id not in self.held:
             if stream.detached:
-                raise Failure("interrupted", "its node lost its hold on it")
+                raise Failure("interrupted", _LOST)
             record = self.record_of(stream)
             self.hold(Holding(record, request=stream.request if record.kept else None))
         return self.held[stream.id]
@@ -197,16 +224,18 @@ class ClusterWriter:
         holding.changes += 1
         self._node.flusher.poke()
 
-    async def _commit(self, holding: Holding, is_worth_waiting: Callable[[], bool]) -> None:
-        """A lease bounds this, as a node that cannot write loses its streams."""
-        changes = holding.changes
+    async def _commit(self, holding: Holding) -> None:
+        """A lease bounds this, as a node that cannot write loses its streams. One that only this
+        node can run does not wait for a store that is away."""
+        changes, is_shared = holding.changes, holding.line is not None
         self._node.hurry()
-        while holding.stored < changes and is_worth_waiting():
+        while holding.stored < changes and (is_shared or not self._node.problem):
             if self.held.get(holding.record.id) is not holding:
-                if holding.line is None:
-                    return
-                raise Failure("interrupted", "its node lost its hold on it")
-            await holding.moved.park()
+                if is_shared:
+                    raise Failure("interrupted", _LOST)
+                return
+            with trio.move_on_after(math.inf if is_shared else RETRY_INTERVAL):
+                await holding.moved.park()
 
     def _drop(self, holding: Holding) -> None:
         id = holding.record.id
@@ -220,7 +249,6 @@ class ClusterWriter:
     def _give_up(self) -> None:
         self.unwanted.clear()
         for holding in list(self.held.values()):
-            holding.moved.unpark_all()
             if holding.line is not None:
                 self._lose(holding)
 
@@ -230,45 +258,41 @@ class ClusterWriter:
             self._supervisor.abandon(id)
         elif holding.end is None:
             # Its own end then puts its record right.
-            why = "its node was cut off from the cluster for longer than cluster.lease"
-            self._supervisor.fail(id, Failure("interrupted", why))
+            self._supervisor.fail(id, Failure("interrupted", _LOST))
             self._changed.pop(id, None)
             self._followed.pop(id, None)
             return
         self._drop(holding)
 
     def _ride(self) -> Ride | None:
-        sent: list[tuple[Holding, int, int | None]] = []
-        updates: list[Update] = []
-        size, node = 0, self._node
-        for id, holding in (self._followed | self._changed).items():
-            last, lines, is_whole = self._collect(holding, ROW_BYTES if size < _ROUND_BYTES else 0)
+        sent: list[_Update] = []
+        updates: list[tuple[Any, ...]] = []
+        size, node, changed = 0, self._node, self._changed
+        holdings = list((self._followed | changed).items())
+        first, self._first = self._first, 0
+        for n, (id, holding) in enumerate(holdings[first:] + holdings[:first], first):
+            cursor, seq = holding.cursor, holding.seq
+            leaves = cursor is not None and cursor.is_finished and holding.end is None
+            has_changed = leaves or id in changed
+            if not has_changed and cursor is not None and cursor.length == seq:
+                continue
+            if size > _ROUND_BYTES:
+                self._first = n % len(holdings)
+                node.hurry()
+                break
+            last, lines, is_whole = self._collect(holding)
             size += len(lines)
-            leaves = bool((cursor := holding.cursor) and cursor.is_finished and not holding.end)
-            update: Update = (id, holding.seq, last, lines.decode())
             if not is_whole:
                 node.hurry()
-            if (is_whole and (leaves or id in self._changed)) or not holding.is_known:
-                # Where it is only being introduced, the record must not get ahead of the chunks.
-                record = holding.record
-                record = (
-                    record if is_whole else replace(record, state="running", end=None, ended=None)
-                )
-                change = {
-                    "record": msgspec.json.encode(record).decode(),
-                    "state": record.state,
-                    "kept": record.kept,
-                    "leaves": leaves and is_whole,
-                }
-                update += (change if holding.is_known else change | holding.introduction(),)
-                size += 0 if holding.is_known else len(holding.request or b"")
-                is_last = is_whole and (leaves or holding.end is not None)
-                sent.append((holding, last, None if is_last else holding.changes * is_whole))
-            elif lines:
-                sent.append((holding, last, 0))
-            else:
+            if holding.is_known and not (has_changed and is_whole):
+                updates.append((id, seq, last, lines.decode()))
+                sent.append(_Update(holding, last))
                 continue
-            updates.append(update)
+            change = holding.change(leaves=leaves) if is_whole else holding.unfinished()
+            size += _CHANGE_BYTES + len(change.get("request", ""))
+            updates.append((id, seq, last, lines.decode(), change))
+            is_last = is_whole and (leaves or holding.end is not None)
+            sent.append(_Update(holding, last, holding.changes if is_whole else 0, is_last))
         if self._followed:
             node.flusher.poke()
         unwanted, wish = list(self.unwanted), self._claimer.wish()
@@ -279,7 +303,7 @@ class ClusterWriter:
         args = node.name, next(self._rounds), msgspec.msgpack.encode(work)
         return Ride(_WRITE, args, functools.partial(self._done, node.name, sent, unwanted))
 
-    def _collect(self, holding: Holding, most: int) -> tuple[int, bytes, bool]:
+    def _collect(self, holding: Holding) -> tuple[int, bytes, bool]:
         """The next row's last `seq` and its lines, and whether there is no more to take."""
         lines, last = b"", holding.seq
         if cursor := holding.cursor:
@@ -292,29 +316,20 @@ class ClusterWriter:
                 lines, last = lines + more, cursor.position
                 if len(items) < BATCH:
                     break
-                if len(lines) > most:
+                if len(lines) > ROW_BYTES:
                     return last, lines, False
         if (end := holding.end) and holding.record.kept and end.seq > last:
             return end.seq, lines + encode_lines([end]), True
         return last, lines, True
 
-    def _done(
-        self,
-        name: str,
-        sent: list[tuple[Holding, int, int | None]],
-        unwanted: list[str],
-        reply: Any,
-    ) -> None:
-        """Each of `sent` has the `seq` and the changes that it was to store, or None for all."""
+    def _done(self, name: str, sent: list[_Update], unwanted: list[str], reply: Any) -> None:
         if reply is None or isinstance(reply, Refused) or name != self._node.name:
             self.list_holdings()
-            for holding, _, _ in sent:
-                holding.moved.unpark_all()
             return
         unwritten, claims, has_more, listed = reply
         self._is_dropping, reasons = False, {id.decode(): why for id, why in unwritten}
         self.unwanted.difference_update(unwanted)
-        for holding, last, changes in sent:
+        for holding, last, changes, is_last in sent:
             if self.held.get(id := holding.record.id) is not holding:
                 continue
             if (why := reasons.get(id)) == b"lost":
@@ -324,7 +339,7 @@ class ClusterWriter:
                 holding.seq = why if holding.is_known else 0
                 self._change(holding, holding.record)
                 self._node.hurry()
-            elif changes is None:
+            elif is_last:
                 holding.stored = holding.changes
                 self._drop(holding)
             else:

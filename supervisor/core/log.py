@@ -170,6 +170,11 @@ class Cursor:
         return self._log.ended_at
 
     @property
+    def length(self) -> int:
+        """How many chunks the stream has had, but for its `end`."""
+        return len(self._items)
+
+    @property
     def resident(self) -> int:
         return self._log.resident
 
