@@ -14,7 +14,7 @@
 
 local PAGE_BYTES, CLAIM_BYTES, NEWS_BYTES = 256 * 1024, 4 * 1024 * 1024, 1024 * 1024
 -- What a record's hash and index entries take, beyond its JSON.
-local RECORD_BYTES = 1100
+local RECORD_BYTES = 1500
 
 local function get(id, ...) return unpack(call('HMGET', P .. 's:' .. id, ...)) end
 local function set(id, ...) call('HSET', P .. 's:' .. id, ...) end
