@@ -33,6 +33,13 @@ class Valkey:
     def cpu(self):
         return cpu_of(self.pid)
 
+    def idle_cpu(self):
+        """Seconds a second."""
+        time.sleep(0.5)
+        before = self.cpu()
+        time.sleep(4)
+        return (self.cpu() - before) / 4
+
 
 @contextlib.contextmanager
 def open_valkey(rig):
@@ -99,6 +106,7 @@ def kept(rig, table, valkey):
 
 def followed(rig, table, valkey):
     """Detached streams that one node is given, and another is asked for."""
+    unused = valkey.idle_cpu()
     with rig.daemon(extra=valkey.table()) as a, rig.daemon(extra=valkey.table()) as b:
         url = f"{a.socket} {b.socket}"
         paced = dataclasses.replace(paced_load(rig, 100), url=url, delays=True)
@@ -113,10 +121,7 @@ def followed(rig, table, valkey):
             per_second.append(
                 (cpu * 1e6 / paced.streams - per_stream[-1]) * paced.rate / paced.events
             )
-        time.sleep(0.5)
-        before = valkey.cpu()
-        time.sleep(3)
-        idle = (valkey.cpu() - before) / 3 / 2 * 1e6
+        idle = (valkey.idle_cpu() - unused) / 2 * 1e6
     got = table.show("A follower on another node", "ms behind the upstream, p99", {"lag": lags})
     table.target("a follower's lag, ms", got["lag"], most=100)
     return {

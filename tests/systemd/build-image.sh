@@ -4,6 +4,7 @@ set -eu
 root=$1/root
 packages=systemd,systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,polkitd,sudo,login
 packages=$packages,python3-venv,ca-certificates,procps,iproute2,curl,linux-image-cloud-amd64
+packages=$packages,redis-server
 rm -rf --one-file-system "$root"
 # What it mounts goes away with the namespace, even if it is killed.
 unshare --mount debootstrap --arch=amd64 --variant=minbase --include=$packages bookworm "$root"

@@ -1,6 +1,5 @@
 """The manual's commands and the units, under a real systemd. `make test-systemd` runs this."""
 
-import json
 import re
 
 import pytest
@@ -22,7 +21,7 @@ SETTLED = '[ -z "$(systemctl list-jobs --no-legend)" ]'
 
 def snippets(heading):
     section = re.search(rf"(?ms)^#+ {heading}\n(.*?)^#+ ", MANUAL)[1]
-    return re.findall(r"(?ms)^```(?:sh|ini)\n(.*?)^```", section)
+    return re.findall(r"(?ms)^```(?:sh|ini|toml)\n(.*?)^```", section)
 
 
 @pytest.fixture(scope="module")
@@ -217,24 +216,47 @@ def test_the_tcp_socket_and_a_local_upstream(machine):
 
 def test_nodes(machine):
     def served_by(node):
-        lines = machine.run(f"streamsup ps --json --socket /run/streamsup@{node}.sock")
-        return {json.loads(line)["id"] for line in lines.splitlines()}
+        log = machine.run(f"journalctl --sync; journalctl -u streamsup@{node} -o cat")
+        return re.findall(r"stream id=(\w+)", log)
 
-    settings = '[daemon]\nstate_dir = "/var/lib/streamsup"\nsocket = "/run/streamsup@1.sock"'
-    configure(machine, rest=HTTP + settings)
-    machine.run(snippets("Several nodes on one machine")[0], "ann")
-    machine.run("ls /var/lib/streamsup@{1,2}/journal.db")
+    store, drop_in, settings, commands = snippets("Several nodes on one machine")
+    # The emulated machine can stand still for seconds.
+    settings += "lease = 30\n"
+    machine.write(CONFIG, settings)
+    machine.run(store, "ann")
+    edit(machine, "streamsup@.service", drop_in)
+    machine.run(commands, "ann")
+    assert "redis-server.service" in show(machine, "streamsup@1", "After")
+    assert machine.attempt("redis-cli -s /run/redis/redis.sock ping", "ann")[0] != 0
     machine.run(re.search(r"`(sudo systemctl reload 'streamsup@.*?)`", MANUAL)[1], "ann")
     for paused in (1, 2):
         signal = f"systemctl kill streamsup@{paused} -s"
         assert machine.run(f"{signal} STOP; {CHAT}; {signal} CONT").endswith(" 200")
-    first, second = served_by(1), served_by(2)
-    assert len(first) == len(second) == 1 and first != second
-    assert first.pop() in machine.run("streamsup ps --json")
+    [first], [second] = served_by(1), served_by(2)
+    machine.wait_until(f"[ $(streamsup ps --json | grep -cE '{first}|{second}') = 2 ]")
+
+    # Node 2 has the only seat, and loses it and its stream when it is killed.
+    held = machine.run("streamsup submit --socket /run/streamsup@2.sock stall")
+    machine.wait_until("grep -q stall /run/prompts")
+    waiting = machine.run("streamsup submit waiting")
+    machine.wait_until(f"streamsup ps --json | grep {waiting} | grep -q concurrency")
+    machine.run("systemctl kill -s KILL streamsup@2")
+    machine.wait_until("[ $(grep -c stall /run/prompts) = 2 ]")
+    machine.run(f"streamsup cancel {held}")
+    assert machine.run(f"streamsup follow {waiting}") == "waiting"
+
+    # Nodes that start before their store come up by themselves.
+    machine.run("systemctl stop streamsup@1 streamsup@2 redis-server")
+    machine.run("systemctl start --no-block streamsup@1 streamsup@2")
+    machine.wait_until("journalctl -u streamsup@2 -p warning | grep -q 'cannot use the store'")
+    machine.run("systemctl start redis-server")
+    machine.wait_until("systemctl is-active streamsup@1 && systemctl is-active streamsup@2")
+    assert held in machine.run("streamsup ps --json")
+    restarts = show(machine, "streamsup@2", "NRestarts")
 
     # Neither a node's restart nor its failure to start costs a request.
-    for upstream in ("", "concurency = 1"):
-        configure(machine, upstream, HTTP)
+    for config in (settings, settings.replace("concurrency", "concurency")):
+        machine.write(CONFIG, config)
         statuses = machine.run(f"""
             systemctl restart --no-block streamsup@1
             until {CHAT} -o /dev/null; {SETTLED}; do sleep 0.5; done
@@ -242,12 +264,12 @@ def test_nodes(machine):
         assert set(statuses.split()) == {"200"}
     status, output = machine.attempt("streamsup ps --socket /run/streamsup@1.sock", "ann")
     assert status == 69 and "concurency" in output
-    assert show(machine, "streamsup@2", "NRestarts") == "0"
+    assert show(machine, "streamsup@2", "NRestarts") == restarts
 
     machine.run("systemctl stop streamsup@2")
     assert machine.run(CHAT).endswith('"unavailable"}} 503')
     machine.wait_until(SETTLED)
-    configure(machine, rest=HTTP)
+    machine.write(CONFIG, settings)
     machine.run("systemctl start streamsup@2")
     assert machine.run(CHAT).endswith(" 200")
 

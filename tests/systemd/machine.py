@@ -54,7 +54,8 @@ class Machine:
 def _pack(archive):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wanted = project["build-system"]["requires"] + project["project"]["dependencies"]
-    wanted += project["project"]["optional-dependencies"]["http"]
+    for extra in ("http", "cluster"):
+        wanted += project["project"]["optional-dependencies"][extra]
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", CACHE / "wheels"]
     download += ["--only-binary=:all:", "--python-version=3.11"]
     download += [f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_28", "_2_34")]
