@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +18,7 @@ from supervisor.cluster.queue import SharedQueue
 from supervisor.cluster.records import load_records, read_page
 from supervisor.cluster.writer import ClusterWriter
 from supervisor.core.log import Cursor
-from supervisor.core.records import Phase, Statistics, StreamProgress, StreamStatus
+from supervisor.core.records import Phase, Statistics, StreamProgress, StreamStatus, UpstreamStatus
 from supervisor.core.supervisor import Supervisor
 from supervisor.errors import Refused
 from supervisor.result import condensed
@@ -37,6 +37,14 @@ _LONG_POLL = 0.5
 _MOST_SEARCHED = 2000
 
 _decode_news = msgspec.msgpack.Decoder(list[tuple[str, int, int, str]]).decode
+
+
+class _Report(msgspec.Struct):
+    """A node's answer to the question `status`."""
+
+    name: str
+    is_draining: bool
+    found: Statistics
 
 
 class _Follower:
@@ -222,21 +230,14 @@ class ClusterPeers:
     async def statistics(
         self, own: Statistics, limit: int, owner: str | None, search: str
     ) -> tuple[Statistics, list[NodeStatus]]:
-        said = {self._node.name: self._about(own)}
-        running, queued, streams = own.running, own.queued, list(own.streams)
-        for answer in await self._node.ask_others("status", [limit, owner, search]):
-            name, about, theirs = answer
-            said[name], running, queued = (
-                about,
-                running + about["running"],
-                queued + about["queued"],
-            )
-            streams += msgspec.convert(theirs, list[StreamStatus])
-        nodes = [
-            {**info, "running": None, **said.get(name, {})}
-            | {"name": name, "is_this_one": self._node.is_self(name)}
-            for name, info in self._node.peers.items()
-        ]
+        answers = await self._node.ask_others("status", [limit, owner, search])
+        others = msgspec.convert(answers, list[_Report])
+        reports = [_Report(self._node.name, self._supervisor.draining, own), *others]
+        running, queued = (
+            sum(r.found.running for r in reports),
+            sum(r.found.queued for r in reports),
+        )
+        streams = [stream for report in reports for stream in report.found.streams]
         with contextlib.suppress(Refused):
             most = _MOST_SEARCHED if search and limit else max(0, limit - len(streams))
             count, found = await self._node.link.run(_QUEUED, owner or "", most)
@@ -245,12 +246,23 @@ class ClusterPeers:
         # One that is moving between nodes can be in two answers.
         streams = list({stream.id: stream for stream in reversed(streams)}.values())
         streams.sort(key=lambda stream: (stream.phase == "queued", -stream.age))
-        whole = attrs.evolve(own, running=running, queued=queued, streams=streams[:limit])
-        return whole, msgspec.convert(nodes, list[NodeStatus])
+        upstreams = {
+            name: _add_up(
+                upstream, [r.found.upstreams[name] for r in others if name in r.found.upstreams]
+            )
+            for name, upstream in own.upstreams.items()
+        }
+        whole = attrs.evolve(
+            own, running=running, queued=queued, streams=streams[:limit], upstreams=upstreams
+        )
+        return whole, [self._status_of(name, reports) for name in self._node.peers]
 
-    def _about(self, found: Statistics) -> dict[str, Any]:
-        state = "draining" if self._supervisor.draining else "up"
-        return {"state": state, "running": found.running, "queued": found.queued}
+    def _status_of(self, name: str, reports: list[_Report]) -> NodeStatus:
+        facts = {fact: self._node.peers[name][fact] for fact in ("host", "pid", "started")}
+        if report := next((report for report in reports if report.name == name), None):
+            facts["state"] = "draining" if report.is_draining else "up"
+            facts |= {"running": report.found.running, "queued": report.found.queued}
+        return NodeStatus(name=name, is_this_one=self._node.is_self(name), **facts)
 
     async def _ask_holder(self, id: str, kind: str) -> Any:
         holder = await self.holder_of(id)
@@ -313,10 +325,26 @@ class ClusterPeers:
     async def _answer_progress(self, id: str) -> StreamProgress | None:
         return self._supervisor.progress(id)
 
-    async def _answer_status(self, question: list[Any]) -> tuple[str, Any, list[StreamStatus]]:
+    async def _answer_status(self, question: list[Any]) -> _Report:
         limit, owner, search = question
         found = self._supervisor.statistics(limit=limit, owner=owner, search=search)
-        return self._node.name, self._about(found), found.streams
+        return _Report(self._node.name, self._supervisor.draining, found)
+
+
+def _add_up(own: UpstreamStatus, others: list[UpstreamStatus]) -> UpstreamStatus:
+    """The load is that of all nodes, and the health is as this one finds it."""
+    everywhere, replicas = [own, *others], []
+    for n, replica in enumerate(own.replicas):
+        told = sum(each.active for other in others for each in other.replicas[n : n + 1])
+        # A node that is silent still has its seats.
+        replicas.append(attrs.evolve(replica, elsewhere=max(replica.elsewhere, told)))
+    return attrs.evolve(
+        own,
+        active=own.active + sum(replica.elsewhere for replica in replicas),
+        queued=sum(each.queued for each in everywhere),
+        waiting=dict(sum((Counter(each.waiting) for each in everywhere), Counter())),
+        replicas=replicas,
+    )
 
 
 def _mentions(record: Record, search: str) -> bool:

@@ -95,7 +95,12 @@ def members(valkey, nursery):
             http=HttpConfig(),
             keys={"ann": KeyConfig(sha256="0" * 64, **key or {})},
         )
-        return [await nursery.start(live, mock, config, lease) for _ in range(count)]
+        is_first = not await valkey.command("DBSIZE")
+        started = [await nursery.start(live, mock, config, lease) for _ in range(count)]
+        if is_first:
+            # This spares the half second for which a new store waits for its nodes.
+            await valkey.command("HSET", "{streamsup}:board", "since", 0)
+        return started
 
     return start
 

@@ -181,7 +181,7 @@ def _load(name: str, load: Reply, notes: list[str]) -> dict[str, Cell]:
     return {
         "UPSTREAM": name,
         "HEALTH": state(load["health"]) if "health" in load else None,
-        "ACTIVE": f"{load['active']:,}" + (f"+{n:,}" if (n := load.get("elsewhere")) else ""),
+        "ACTIVE": f"{load['active'] + load.get('elsewhere', 0):,}",
         "LIMIT": f"{load['limit']:,}" if load.get("limit") else None,
         "QUEUED": f"{load['queued']:,}" if "queued" in load else None,
         "STATE": Text("; ".join(notes), "yellow") if notes else Text("open", "green"),
