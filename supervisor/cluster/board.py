@@ -21,13 +21,12 @@ from supervisor.service.store import SPENDING
 
 if TYPE_CHECKING:
     from supervisor.cluster.ledger import SharedLedger
-    from supervisor.cluster.states import SharedStates
 
 logger = logging.getLogger("supervisor.cluster")
 
 # Seconds between two calls that nobody is waiting for.
 _INTERVAL = 0.02
-# How long the end of a stream waits for the store and the other nodes.
+# How long the end of a stream waits for the store.
 _PATIENCE = 1.0
 
 _SYNC = Script("board", "sync")
@@ -69,8 +68,8 @@ class StoreBoard:
         self._node, self._process = node, node.name.partition("/")[0]
         self._parties: list[Party] = []
         self._topics: dict[str, dict[str, _Posted]] = {}
-        # The other live processes. One that calls has the version of the last state it has read.
-        self._others: dict[str, int | None] = {}
+        # The other live processes, and whether each has called of late.
+        self._others: dict[str, bool] = {}
         self._asks: list[_Ask] = []
         self._epoch, self._version, self._numbers = "", 0, itertools.count(1)
         self._is_away = False
@@ -80,9 +79,9 @@ class StoreBoard:
         # Each is told after a call, and removed once it returns true.
         self._waiters: dict[trio.Event, Callable[[], bool]] = {}
 
-    async def start(self, ledger: "SharedLedger", states: "SharedStates", limits: Party) -> None:
+    async def start(self, ledger: "SharedLedger", limits: Party) -> None:
         """Returns with a copy of the board, unless the store is away."""
-        self._ledger, self._states, self._parties = ledger, states, [ledger, limits]
+        self._ledger, self._parties = ledger, [ledger, limits]
         node = self._node
         node.handlers["board"] = lambda _: self.call_soon()
         node.on_beat.append(self.call_soon)
@@ -114,9 +113,6 @@ class StoreBoard:
             await done.wait()
         del self._waiters[done]
 
-    def have_all_read(self, version: int) -> bool:
-        return all(seen is None or seen >= version for seen in self._others.values())
-
     def hurry(self) -> None:
         self._hurried.set()
         self.call_soon()
@@ -124,7 +120,7 @@ class StoreBoard:
     async def _run(self) -> NoReturn:
         while True:
             stakes = (stake for topic in self._topics.values() for stake in topic.values())
-            if not (self._waiters or any(stake.wants for stake in stakes)):
+            if not any(stake.wants for stake in stakes):
                 with trio.move_on_after(_INTERVAL):
                     await self._hurried.wait()
             await self._touched.wait()
@@ -138,8 +134,8 @@ class StoreBoard:
         if not (stakes or self._is_due):
             return True
         asks, is_whole, self._is_due = list(self._asks), self._is_whole, False
-        is_news = bool(stakes) or self._ledger.is_urgent or self._states.has_news
-        spending, states = self._ledger.take_unsaved(is_whole=is_whole), self._states.next_batch()
+        is_news = bool(stakes) or self._ledger.is_urgent
+        spending = self._ledger.take_unsaved(is_whole=is_whole)
         request = {
             "process": self._process,
             "number": next(self._numbers),
@@ -151,11 +147,9 @@ class StoreBoard:
             "is_news": is_news,
             "stakes": stakes | {name: _Posted({"dollars": d}) for name, d in spending.items()},
             "asks": [ask.stages for ask in asks],
-            "seen": self._states.seen,
-            "state_bytes": self._states.limit(),
         }
         try:
-            reply = await self._node.link.run(_SYNC, msgspec.msgpack.encode(request), states)
+            reply = await self._node.link.run(_SYNC, msgspec.msgpack.encode(request))
         except Refused as error:
             if not (self._is_away or self._node.problem):
                 logger.warning("limits go by the counts last known: %s", error)
@@ -167,19 +161,18 @@ class StoreBoard:
                 self._answer([None] * len(self._asks))
             return not self._is_away
 
-        epoch, now, version, others, granted, changes, added, states_read, seen = reply
+        epoch, now, version, others, granted, changes = reply
         self._epoch, self._is_whole, self._is_away = epoch.decode(), False, False
         # It is kept steady, as a hold that is posted again would count twice.
         if abs((offset := now / 1000 - trio.current_time()) - self.clock_offset) > 0.25:
             self.clock_offset = offset
         self._ledger.note_saved()
-        self._states.note_call(added, states_read, seen)
         self._learn(now, changes, others, asks, is_whole)
         self._version = version
         self._answer(granted)
         for party in self._parties:
             party.review()
-        if self._asks or self._states.has_news:
+        if self._asks:
             self.hurry()
         self.touch()
         # Claims are left unanswered while a store that has restarted learns what is held.
@@ -199,17 +192,15 @@ class StoreBoard:
         self,
         now: int,
         changes: list[tuple[bytes, bytes | None, list[bytes]]],
-        others: list[tuple[bytes, int | None]],
+        others: list[tuple[bytes, int]],
         asks: list[_Ask],
         is_whole: bool,
     ) -> None:
-        before = {process: seen is None for process, seen in self._others.items()}
-        self._others = {process.decode(): seen for process, seen in others}
-        is_same = before == {process: seen is None for process, seen in self._others.items()}
+        before, self._others = self._others, {name.decode(): bool(calls) for name, calls in others}
         # A reload may have added a replica since its topic last changed.
         asked = [claim.topic for ask in asks for claims in ask.stages for claim in claims]
         starts: dict[str, list[float]] = {name: [] for name in asked}
-        if is_whole or not is_same:
+        if is_whole or self._others != before:
             starts |= {name: [] for name in self._topics}
         if is_whole:
             self._topics.clear()
@@ -233,7 +224,7 @@ class StoreBoard:
         topic, found = self._topics.get(name, {}), Others([], [], starts)
         ticket = topic.get(self._process, _NOTHING).ticket
         for process in topic.keys() & self._others.keys():
-            posted, is_alert = topic[process], self._others[process] is not None
+            posted, is_alert = topic[process], self._others[process]
             found.stakes.append(stake := Stake(posted.has, posted.wants if is_alert else {}))
             if posted.ticket < ticket:
                 found.ahead.append(stake)

@@ -29,7 +29,7 @@ class SharedLedger(Ledger):
     def __init__(self, node: Node) -> None:
         super().__init__()
         self.is_urgent = False
-        self._board = StoreBoard(node)
+        self._node, self._board = node, StoreBoard(node)
         self._accounts = Accounts(self)
         # By owner, day and process.
         self._shares: defaultdict[str, dict[int, dict[str, float]]] = defaultdict(dict)
@@ -46,8 +46,9 @@ class SharedLedger(Ledger):
     async def serve(self, service: StreamService) -> AsyncIterator[None]:
         """Share all of the service's limits, and its opaque state, for the length of the block."""
         self._accounts = service.accounts
-        service.states = states = SharedStates(service.states.limit, self._board)
-        await self._board.start(self, states, service.supervisor.share_limits(self._board))
+        service.states = states = SharedStates(service.states.limit, self._node)
+        await states.start()
+        await self._board.start(self, service.supervisor.share_limits(self._board))
         try:
             yield
         finally:

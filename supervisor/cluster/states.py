@@ -1,73 +1,127 @@
-"""Remembered opaque state, of which every node has a copy, so that no request waits to fetch it."""
+"""Remembered opaque state, of which every node has a copy, so that no request waits to fetch it.
 
-from collections import deque
-from collections.abc import Callable, Iterable
+It can hold the content of streams that are not kept, so it travels as messages and is never stored.
+"""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import msgspec
+import trio
 
-from supervisor.cluster.board import StoreBoard
+from supervisor.cluster.node import Node
+from supervisor.errors import Refused
 from supervisor.service.states import StateMemory
 
-_BATCH_BYTES = 1 << 20
+# Valkey disconnects a subscriber that it has too much for.
+_BATCH_BYTES, _LARGEST = 1 << 20, 4 << 20
+# Seconds that the end of a reply waits for the other nodes, and a node for a whole copy.
+_PATIENCE, _COPY_LIMIT = 1.0, 5.0
 
-_decode = msgspec.msgpack.Decoder(list[tuple[str, str, bytes]]).decode
+# An owner, a key and a value.
+_Entry = tuple[str, str, bytes]
+_Name = tuple[str, str]
 
 
 class SharedStates(StateMemory):
-    """Owns what has yet to be sent to the other nodes, which is within the same limit again."""
-
-    def __init__(self, limit: Callable[[], int], board: StoreBoard) -> None:
+    def __init__(self, limit: Callable[[], int], node: Node) -> None:
         super().__init__(limit)
-        self._board = board
-        # Entries are numbered. Each of these has its number.
-        self._unsent: deque[tuple[int, bytes]] = deque()
-        self._unsent_bytes = self._remembered = self._sending = self._sent = 0
-        # Versions on the board: of the last batch that this node added, and the last that it read.
-        self._added = self.seen = 0
-        self._has_read = False
+        self._node = node
+        # Those that are about to be sent, and those that some node may lack after that.
+        self._unsent: list[_Name] = []
+        self._unconfirmed: dict[_Name, None] = {}
+        self._sent, self._last_sent = trio.Event(), trio.Event()
+        self._last_sent.set()
+        self._is_behind = True
+        self._sending, self._mending = trio.Lock(), trio.Lock()
+
+    async def start(self) -> None:
+        node = self._node
+        node.answerers |= {"states": self._receive, "all_states": self._send_all}
+        node.on_missed.append(self._note_missed)
+        node.on_beat.append(self._note_beat)
+        with trio.move_on_after(_PATIENCE):
+            await self._mend()
 
     def remember(self, owner: str, key: str, parts: Iterable[bytes]) -> bool:
         super().remember(owner, key, parts)
-        if (value := self.recall(owner, key)) is None:
+        if self.recall(owner, key) is None:
             return False
-        self._remembered += 1
-        self._unsent.append((self._remembered, msgspec.msgpack.encode((owner, key, value))))
-        self._unsent_bytes += len(self._unsent[-1][1])
-        while self._unsent_bytes > self.limit():
-            self._unsent_bytes -= len(self._unsent.popleft()[1])
+        if not self._unsent:
+            self._node.nursery.start_soon(self._send)
+        self._unsent.append((owner, key))
+        self._last_sent = self._sent
         return True
 
     async def spread(self) -> None:
-        number, version = self._remembered, 0
+        if not self._node.problem:
+            with trio.move_on_after(_PATIENCE, shield=True):
+                await self._last_sent.wait()
 
-        def is_everywhere() -> bool:
-            nonlocal version
-            version = version or (self._added if self._sent >= number else 0)
-            return bool(version) and self._board.have_all_read(version)
+    def _forget(self, owner: str, key: str) -> None:
+        super()._forget(owner, key)
+        self._unconfirmed.pop((owner, key), None)
 
-        await self._board.wait_until(is_everywhere)
+    def _note_missed(self) -> None:
+        self._is_behind = True
 
-    # The rest is for the board.
+    def _note_beat(self) -> None:
+        if (self._is_behind or self._unconfirmed) and not self._mending.locked():
+            self._node.nursery.start_soon(self._mend)
 
-    @property
-    def has_news(self) -> bool:
-        """A node that has added some waits to hear that this one has read them."""
-        return self._has_read or bool(self._unsent)
+    async def _send(self) -> None:
+        async with self._sending:
+            names, sent, self._unsent, self._sent = self._unsent, self._sent, [], trio.Event()
+            await self._tell_all(names)
+            sent.set()
 
-    def next_batch(self) -> bytes:
-        batch, size = [], 0
-        for number, entry in self._unsent:
-            self._sending = number
-            batch.append(msgspec.Raw(entry))
-            if (size := size + len(entry)) >= _BATCH_BYTES:
-                break
-        return msgspec.msgpack.encode(batch) if batch else b""
+    async def _tell_all(self, names: list[_Name]) -> None:
+        for batch in self._batches(names):
+            answers = await self._node.ask_others("states", batch)
+            if len(answers) < len(self._node.peers) - 1:
+                self._unconfirmed |= {(owner, key): None for owner, key, _ in batch}
 
-    def note_call(self, added: int, batches: list[bytes], seen: int) -> None:
-        self._added, self._sent, self.seen = added or self._added, self._sending, seen
-        while self._unsent and self._unsent[0][0] <= self._sent:
-            self._unsent_bytes -= len(self._unsent.popleft()[1])
-        self._has_read = bool(batches)
-        for batch in batches:
-            for owner, key, value in _decode(batch):
-                super().remember(owner, key, [value])
+    async def _mend(self) -> None:
+        """Fetch a whole copy if messages may have been lost, and repeat those of this node."""
+        async with self._mending:
+            if self._is_behind and await self._catch_up():
+                self._is_behind = False
+            names, self._unconfirmed = list(self._unconfirmed), {}
+            await self._tell_all(names)
+
+    async def _receive(self, batch: Any) -> bool:
+        for owner, key, value in msgspec.convert(batch, list[_Entry]):
+            super().remember(owner, key, [value])
+        return True
+
+    async def _catch_up(self) -> bool:
+        node = self._node
+        others = list(itertools.filterfalse(node.is_self, node.peers))
+        # At random, so that one that is paused is not always the first.
+        for name in random.sample(others, len(others)):
+            with contextlib.suppress(Refused):
+                if await node.ask(name, "all_states", node.name, _COPY_LIMIT):
+                    return True
+        return not others
+
+    async def _send_all(self, asker: str) -> bool:
+        names = [(owner, key) for owner, entries in self._entries.items() for key in entries]
+        for batch in self._batches(names):
+            if not await self._node.ask(asker, "states", batch):
+                return False
+        return True
+
+    def _batches(self, names: Iterable[_Name]) -> Iterator[list[_Entry]]:
+        batch, size = list[_Entry](), 0
+        for owner, key in names:
+            value = self._entries[owner].get(key) if owner in self._entries else None
+            if value is not None and len(value) <= _LARGEST:
+                batch.append((owner, key, value))
+                if (size := size + len(owner) + len(key) + len(value)) >= _BATCH_BYTES:
+                    yield batch
+                    batch, size = [], 0
+        if batch:
+            yield batch

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import signal
+import time
 import types
 from collections import Counter
 
@@ -179,9 +180,9 @@ async def test_a_429_holds_every_node_and_teaches_each_a_pace(members, model):
     a, b = await members(2, mock)
     refused = await a.submit(model=model)
     await eventually(lambda: a.service.supervisor.progress(refused.id).timeline)
-    # Once this has reached the other node, so has all that was before it.
-    a.service.states.remember(ANN, "mark", [b"1"])
-    await a.service.states.spread()
+    # What one node spends reaches the other no sooner than its hold.
+    a.service.store.ledger.spend(ANN, today := int(time.time() // 86400), 1, is_urgent=True)
+    await eventually(lambda: today in b.service.store.ledger.standing(ANN).spent)
     await b.ask(model="a third")
     await b.ask(model=model)
     first, unheld, *held = (request.time for request in mock.requests)
@@ -286,14 +287,23 @@ async def test_a_store_that_lost_everything_learns_it_again_before_granting(memb
     assert (mock.most, c.spent) == (1, pytest.approx(2))
 
 
-async def test_state_reaches_every_node_and_is_bounded_in_the_store(members, valkey):
+async def test_state_reaches_every_node_and_is_never_stored(members, valkey):
     a, b = await members(2, mock := busy(0))
-    a.service.states.limit = lambda: 1 << 20
+    await eventually(lambda: len(a.node.peers) == 2)
+    value = b"private" * 15_000
     for number in range(30):
-        assert a.service.states.remember(ANN, f"{number}", [b"\xff" * 100_000])
+        assert a.service.states.remember(ANN, f"{number}", [value])
         await a.service.states.spread()
-        assert b.service.states.recall(ANN, f"{number}") == b"\xff" * 100_000
-    assert await valkey.command("XLEN", "{streamsup}:board:states") == 10
+        assert b.service.states.recall(ANN, f"{number}") == value
     [late] = await members(1, mock)
-    assert late.service.states.recall(ANN, "29")
-    assert not late.service.states.recall("key:bob", "29")
+    assert {late.service.states.recall(ANN, f"{number}") for number in range(30)} == {value}
+    assert not late.service.states.recall("key:bob", "0")
+    assert sum(path.stat().st_size for path in valkey.home.rglob("*.aof")) < len(value)
+
+    for cut in (a, b):
+        cut.wire.cut(silently=False)
+        await eventually(lambda cut=cut: cut.node.problem)
+        a.service.states.remember(ANN, key := cut.node.name, [b"1"])
+        await a.service.states.spread()
+        cut.wire.mend()
+        await eventually(lambda key=key: b.service.states.recall(ANN, key))

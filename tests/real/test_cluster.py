@@ -32,7 +32,7 @@ http {{
   upstream nodes {{ {servers} }}
   server {{
     listen 127.0.0.1:{port};
-    location / {{ proxy_pass http://nodes; proxy_http_version 1.1; }}
+    location / {{ proxy_pass http://nodes; proxy_http_version 1.1; proxy_read_timeout 70m; }}
     location = /browser.html {{ root {examples}; }}
   }}
 }}

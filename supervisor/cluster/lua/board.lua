@@ -5,15 +5,13 @@
 -- board:changed      Sorted set: the version of each topic
 -- board:starts:TOPIC Sorted set: the versions at which its requests of the last minute started
 -- board:told         Set: the processes that have been told of a change, and have yet to call
--- board:states       Stream: opaque state, by version. `board` has its size as `bytes`
 
 local BOARD, MEMBERS, TOPICS = P .. 'board', P .. 'board:members', P .. 'board:topics'
-local CHANGED, TOLD, STATES = P .. 'board:changed', P .. 'board:told', P .. 'board:states'
+local CHANGED, TOLD = P .. 'board:changed', P .. 'board:told'
 local STARTS, SPENDING = P .. 'board:starts:', 'spent:'
-local MINUTE, HOUR, DAY = 6e4, 36e5, 864e5
+local MINUTE, DAY = 6e4, 864e5
 -- A process that has been silent for so long is not waited for. It keeps what it has.
 local ALERT_FOR = 3000
-local PAGE = 2 ^ 20
 
 local me, time, version
 -- `live` has the processes whose nodes have a lease, and `alert` those of them that call.
@@ -114,34 +112,6 @@ local function changes(after)
   return found
 end
 
--- Every node has its own copy. These are for one that starts later.
-local function add_states(states, limit)
-  local size = #states + (call('EXISTS', STATES) == 1 and call('HGET', BOARD, 'bytes') or 0)
-  local added = next_version()
-  call('XADD', STATES, digits(added) .. '-0', me, states)
-  call('PEXPIRE', STATES, HOUR)
-  while true do
-    local oldest = call('XRANGE', STATES, '-', '+', 'COUNT', 1)[1]
-    local at = tonumber(string.match(oldest[1], '%d+'))
-    if at == added or (size <= limit and at > (time - HOUR) * 1000) then break end
-    size = size - #oldest[2][2]
-    call('XTRIM', STATES, 'MINID', digits(at + 1))
-  end
-  call('HSET', BOARD, 'bytes', size)
-  return added
-end
-
-local function states_after(seen)
-  local found, size = {}, 0
-  while size < PAGE do
-    local entry = call('XRANGE', STATES, digits(seen + 1), '+', 'COUNT', 1)[1]
-    if not entry then break end
-    seen = tonumber(string.match(entry[1], '%d+'))
-    if entry[2][1] ~= me then found[#found + 1], size = entry[2][2], size + #entry[2][2] end
-  end
-  return found, seen
-end
-
 -- A store that has restarted, failed over or been emptied may have lost seats. It grants nothing
 -- until each process that it or a caller knows of has posted all its stakes, or a lease has passed.
 local function take_roll(request)
@@ -175,14 +145,14 @@ local function take_roll(request)
 end
 
 -- Stakes are totals, never differences, so a call that is repeated or lost does no harm.
-local function sync(packed, states)
+local function sync(packed)
   local request = cmsgpack.unpack(packed)
   me, time = request.process, now()
   local epoch, members, is_learning = take_roll(request)
   local member = members[me]
   if not live[me] or (member and member.number >= request.number) then return false end
   if not request.is_whole and not (member and member.epoch == epoch) then return {} end
-  member = {epoch = epoch, number = request.number, time = time, seen = request.seen}
+  member = {epoch = epoch, number = request.number, time = time}
   call('HSET', MEMBERS, me, cmsgpack.pack(member))
   call('SREM', TOLD, me)
 
@@ -192,16 +162,14 @@ local function sync(packed, states)
     granted[n] = grant(stages)
     is_news = is_news or granted[n] > 0
   end
-  local added = states == '' and 0 or add_states(states, request.state_bytes)
   save()
 
   local others = {}
   for process in pairs(live) do
     if process ~= me then
-      others[#others + 1] = {process, alert[process] and members[process].seen or false}
+      others[#others + 1] = {process, alert[process] and 1 or 0}
       if is_news and call('SADD', TOLD, process) == 1 then tell(process, 'board', '') end
     end
   end
-  local topics = changes(request.is_whole and 0 or request.version)
-  return {epoch, time, version, others, granted, topics, added, states_after(request.seen)}
+  return {epoch, time, version, others, granted, changes(request.is_whole and 0 or request.version)}
 end
