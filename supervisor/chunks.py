@@ -220,10 +220,13 @@ Packed = Chunk | str
 replace = msgspec.structs.replace
 
 
-def is_much_text(items: list[Any]) -> TypeGuard[list[str]]:
-    """Whether these are many pieces, and all of them text, which can then be handled in bulk."""
+_ONLY_TEXT = frozenset({str})
+
+
+def is_all_text(items: list[Any]) -> TypeGuard[list[str]]:
+    """Whether these are all text, which can then be handled in bulk."""
     if len(items) < 64:
-        return False
+        return _ONLY_TEXT.issuperset(map(type, items))
     # Joining them is four times as quick as asking for each one's type.
     try:
         "".join(items)
@@ -237,7 +240,7 @@ def unpack(items: list[Packed], seq: int) -> list[Chunk]:
     if len(items) == 1 and type(text := items[0]) is str:
         # As it nearly always is at real token rates.
         return [Text(seq + 1, text)]
-    if is_much_text(items):
+    if is_all_text(items):
         return list(map(Text, itertools.count(seq + 1), items))
     return [
         Text(n, item) if isinstance(item, str) else item if item.seq else replace(item, seq=n)

@@ -459,7 +459,8 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     """Read a config file: the one given, or else the one in the usual places."""
     file = locations.find_config() if path is None else Path(path)
     if file is None:
-        raise ConfigError(f"no config found; write {locations.user_config()} or pass --config")
+        ways = f"write {locations.user_config()}, set STREAMSUP_CONFIG, or give a command --config"
+        raise ConfigError(f"no config found; {ways}")
     data = locations.read_toml(file)
     try:
         config = structure(data, Config)

@@ -28,7 +28,7 @@ _SCALARS = (str, int, bool, type(None))
 _CONTAINERS = (dict, list, tuple, Mapping)
 
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"{}[,'))
-_PIECE = 1 << 18
+_PIECE = 1 << 15
 
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d{1,400}+(?:\.\d{0,400}+)?|\.\d{1,400}+) ?(ms|[smhd]?)")
@@ -113,7 +113,11 @@ def count_values(json: bytes, enough: float = math.inf) -> int:
     """A piece at a time, and no further than the piece that brings more than `enough`."""
     count, rest = 0, b""
     for start in range(0, len(json), _PIECE):
-        marks, rest = punctuation(rest + json[start : start + _PIECE])
+        stop = start + _PIECE
+        # Most of a long event is the inside of one string, such as a picture.
+        if rest == b'"' and json.find(b'"', start, stop) < 0 and json[stop - 1 : stop] != b"\\":
+            continue
+        marks, rest = punctuation(rest + json[start:stop])
         if (count := count + len(marks) - marks.count(b"}")) > enough:
             break
     return count

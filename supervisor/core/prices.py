@@ -15,11 +15,6 @@ from supervisor.wire.choosers import parsed
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
-HOW_TO_PRICE = (
-    "set the upstream's price, or for a provider's own host: pip install"
-    " 'stream-supervisor[prices]'"
-)
-
 # The params by which a request can buy a dearer or a cheaper service.
 TIER_PARAMS = ("service_tier", "speed")
 
@@ -87,6 +82,13 @@ class PriceList:
             return self._own
         tier = {name: str(parsed(params[name])) for name in TIER_PARAMS if name in params}
         return functools.partial(_listed_rates, listing, tier)
+
+
+def how_to_price() -> str:
+    advice = "set the upstream's price"
+    if importlib.util.find_spec("genai_prices"):
+        return advice
+    return f"{advice}, or for a provider's own host: pip install 'stream-supervisor[prices]'"
 
 
 def rates_for(

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Awaitable, Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import httpx
 import msgspec
@@ -32,12 +32,14 @@ from supervisor.core.records import (
 from supervisor.core.recovery import Recovery
 from supervisor.core.scheduler import Place, Scheduler
 from supervisor.core.schema import SchemaChecker, invalid
-from supervisor.core.sharing import SharedLimits
 from supervisor.core.sink import Sink, StreamSinks
 from supervisor.net.waiters import Waiters
 from supervisor.result import Result
 from supervisor.typed import Conversion
 from supervisor.wire.failures import Failure
+
+if TYPE_CHECKING:
+    from supervisor.core.sharing import SharedLimits
 
 logger = logging.getLogger("supervisor")
 
@@ -56,7 +58,7 @@ class Shared(msgspec.Struct, kw_only=True):
     # For the sinks of streams that end without ever having had a slot.
     sink_turns: trio.CapacityLimiter
     recorder: Recorder | None = None
-    limits: SharedLimits | None = None
+    limits: "SharedLimits | None" = None
     tracer: tracing.Tracer = tracing.applications_tracer
     subscribers: list[Callable[[Ended], None]] = []
 
@@ -114,7 +116,7 @@ class StreamTask:
         self.log.items += earlier
         self._earlier_attempts = sum(type(chunk) is Retry for chunk in earlier)
 
-    async def admit(self, limits: SharedLimits) -> None:
+    async def admit(self, limits: "SharedLimits") -> None:
         if allowance := self.plan.allowance:
             await limits.admit(self._place, allowance, is_attached=not self.plan.detached)
 

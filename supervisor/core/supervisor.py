@@ -7,7 +7,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import attrs
 import httpx
@@ -35,7 +35,6 @@ from supervisor.core.records import (
 )
 from supervisor.core.scheduler import Scheduler
 from supervisor.core.schema import SchemaChecker
-from supervisor.core.sharing import Board, SharedLimits
 from supervisor.core.sink import CAPACITY, PATIENCE, Sink, SinkFunction, own_sinks
 from supervisor.core.stream import Shared, StreamTask
 from supervisor.core.tracing import Tracer
@@ -46,6 +45,9 @@ from supervisor.result import Result
 from supervisor.structure import unknown
 from supervisor.typed import Value
 from supervisor.wire.failures import Failure
+
+if TYPE_CHECKING:
+    from supervisor.core.sharing import Board, SharedLimits
 
 
 class Supervisor:
@@ -225,8 +227,10 @@ class Supervisor:
         """It is given each stream's owner and whether it is new, and may raise `Refused`."""
         self._allowance_for = allowance_for
 
-    def share_limits(self, board: Board) -> SharedLimits:
+    def share_limits(self, board: "Board") -> "SharedLimits":
         """Count upstreams' limits together with the other nodes at `board`."""
+        from supervisor.core.sharing import SharedLimits
+
         self._shared.limits = SharedLimits(self._shared.scheduler, board)
         return self._shared.limits
 

@@ -123,10 +123,10 @@ class Gateway:
 
     def _require_token(self, exchange: Exchange) -> None:
         if (caller := self.access.identify(exchange)) is None:
-            raise Refused(
-                "invalid_token",
-                "send a key's token as Authorization: Bearer, or a stream's whole events URL",
-            )
+            has_one = exchange.headers.keys() & {"authorization", "x-api-key"}
+            problem = "that token is not valid here" if has_one else "no token was sent"
+            how = "send a key's token as Authorization: Bearer, or a stream's whole events URL"
+            raise Refused("invalid_token", f"{problem}; {how}")
         exchange.caller = caller
 
     async def _metrics(self, exchange: Exchange) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from supervisor.config import Config, KeyConfig, Upstream, matches
-from supervisor.core.prices import HOW_TO_PRICE, Tariff, is_free
+from supervisor.core.prices import Tariff, how_to_price, is_free
 from supervisor.core.records import STARTS, Claim, Spender, Stake
 from supervisor.errors import OverLimit, Refused
 from supervisor.service.callers import KEY_PREFIX, owner_of
@@ -274,7 +274,7 @@ class Tab:
             allowed = ", ".join(key.upstreams or ["no upstream"])
             return f"{owner} may not use {wanted}; it may use {allowed}"
         if key.budget is not None and tariff is None:
-            return f"{owner} has a budget, and the price of {wanted} is unknown; {HOW_TO_PRICE}"
+            return f"{owner} has a budget, and the price of {wanted} is unknown; {how_to_price()}"
         return self._no_money if self._no_money and not is_free(tariff) else None
 
     def may_use_any_model(self, name: str) -> bool:

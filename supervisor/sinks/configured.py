@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import pkgutil
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
@@ -28,6 +27,8 @@ def load_function(name: str, config: SinkConfig, state_dir: Path) -> SinkFunctio
         if shutil.which(state_dir / program if "/" in program else program) is None:
             raise ConfigError(f"sinks.{name}: no program named {program!r} can be run")
         return functools.partial(run_command, config.argv, state_dir)
+    import pkgutil  # Here, as nothing else needs it.
+
     try:
         function: SinkFunction = pkgutil.resolve_name(config.function or "")
     except (Exception, SystemExit) as error:

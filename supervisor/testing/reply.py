@@ -12,7 +12,7 @@ BROKEN_JSON = b'{"id":"broken","text":"half of an ev'
 
 
 @attrs.frozen
-class _Repeated:
+class _Recurring:
     """A long repeat costs no memory until its text is needed."""
 
     text: str
@@ -60,7 +60,7 @@ class MockReply:
     def say_again(self, texts: list[str], times: int) -> None:
         """Account for events that were sent again without being rendered again."""
         if texts:
-            self.writer.blocks[-1].pieces.append(_Repeated("".join(texts), times))
+            self.writer.blocks[-1].pieces.append(_Recurring("".join(texts), times))
             self._count(len(texts) * times)
 
     def call_tool(self, call: CallTool) -> list[bytes]:

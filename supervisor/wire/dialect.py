@@ -234,15 +234,17 @@ class Decoder:
 
     def _check(self, data: bytes) -> None:
         """Refuse a long event that would take too much time or memory to read."""
-        copies = 2
-        if starts_as_json(data):
+        if is_json := starts_as_json(data):
             check_values(data, "an event")
-            if not is_strict_json(data):
-                # It is parsed twice over, from a copy, and then mended.
-                copies = 4
-                if count_halves(data) > MAX_VALUES:
-                    raise too_many("an event that is not valid JSON", MAX_VALUES, "surrogates")
-        self._out.make_room(copies * len(data), data.isascii() and b"\\u" not in data)
+            if b"\\" in data and count_halves(data) > MAX_VALUES and not is_strict_json(data):
+                raise too_many("an event that is not valid JSON", MAX_VALUES, "surrogates")
+        try:
+            # As a rule there is room for the worst case, which saves looking.
+            self._out.make_room(4 * len(data), is_ascii=False)
+        except Failure:
+            # One that is not valid is parsed twice over, from a copy, and then mended.
+            copies = 4 if is_json and not is_strict_json(data) else 2
+            self._out.make_room(copies * len(data), data.isascii() and b"\\u" not in data)
 
     def _read(self, events: list[Event]) -> None:
         out, dialect, source = self._out, self._dialect, self._source

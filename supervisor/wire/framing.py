@@ -2,6 +2,8 @@
 
 import codecs
 import io
+import itertools
+import operator
 import re
 from typing import Protocol
 
@@ -18,6 +20,7 @@ HEARTBEAT: Event = (b"heartbeat\n", b"")
 _LF, _CR = b"\n\r"
 # Of a usual line of data. Making a slice each time is a tenth of framing it.
 _VALUE = slice(len("data: "), -1)
+_value_of = operator.itemgetter(_VALUE)
 
 _USUAL_EVENT = re.compile(rb"(?:event: (.*+)\n)?data: (.*+)\n\n").fullmatch
 _LONGEST_USUAL = 1024
@@ -147,7 +150,35 @@ class SseFramer:
         if len(data) < self._usual and _CR not in data and (usual := _USUAL_EVENT(data)):
             return [usual.groups(b"")]  # type: ignore[list-item]
         events: list[Event] = []
-        for line in self._lines.feed(data):
+        lines = self._lines.feed(data)
+        self._read(self._read_plain_run(lines, events) if len(lines) > 8 else lines, events)
+        if self._data is not None:
+            self._deliver_early(events)
+        self._usual = min(self._lines.limit, _LONGEST_USUAL) if data[-2:] == b"\n\n" else 0
+        return events
+
+    def close(self) -> list[Event]:
+        events = self.feed(b"\n") if self._lines.rest() else []
+        self._dispatch(events)
+        # The end may have been cut, so it is kept only from where it shows itself to be whole.
+        while events and not _is_whole(*events[-1]):
+            events.pop()
+        return events
+
+    def _read_plain_run(self, lines: list[bytes], events: list[Event]) -> list[bytes]:
+        """Take the events in bulk if each is one line of data. Returns the lines that are left."""
+        start = 1 if lines[0] == b"\n" else 2
+        blanks = lines[start - 1 :: 2]
+        stop = start + 2 * (len(blanks) - 1)
+        values = lines[start:stop:2]
+        if blanks.count(b"\n") < len(blanks) or min(values) < b"data: " or max(values) >= b"data:!":
+            return lines
+        self._read(lines[:start], events)
+        events += zip(itertools.repeat(b""), map(_value_of, values))
+        return lines[stop:]
+
+    def _read(self, lines: list[bytes], events: list[Event]) -> None:
+        for line in lines:
             if line[0] == _LF:
                 if self._data is None or self._spans_lines:
                     self._dispatch(events)
@@ -163,18 +194,6 @@ class SseFramer:
             else:
                 self._deliver_early(events)
                 self._field(line[:-1], events)
-        if self._data is not None:
-            self._deliver_early(events)
-        self._usual = min(self._lines.limit, _LONGEST_USUAL) if data[-2:] == b"\n\n" else 0
-        return events
-
-    def close(self) -> list[Event]:
-        events = self.feed(b"\n") if self._lines.rest() else []
-        self._dispatch(events)
-        # The end may have been cut, so it is kept only from where it shows itself to be whole.
-        while events and not _is_whole(*events[-1]):
-            events.pop()
-        return events
 
     def _field(self, line: bytes, events: list[Event]) -> None:
         field, _, value = line.partition(b":")

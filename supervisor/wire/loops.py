@@ -6,7 +6,7 @@ import operator
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from supervisor.chunks import Packed, Reasoning, Refusal, ToolDelta, is_much_text
+from supervisor.chunks import Packed, Reasoning, Refusal, ToolDelta, is_all_text
 
 LONGEST_PERIOD = 8192
 _PERIODS = 4
@@ -17,6 +17,7 @@ _DELTAS = 100
 _NEEDLE = 64
 _CANDIDATES = 8
 _STRIDE = 256
+_LARGE_DELTA = 2048
 
 _MOST_TAILS = 8
 # Grok sends this while it thinks in private.
@@ -62,6 +63,16 @@ def _start_of_loop(text: str, end: int, period: int) -> int:
     return bisect.bisect_left(range(end - period), True, key=repeats_from)
 
 
+def _last(count: int, pieces: list[str]) -> str:
+    """The last `count` characters of the text that `pieces` make up."""
+    ending: list[str] = []
+    for piece in reversed(pieces):
+        ending.append(piece[-count:])
+        if (count := count - len(piece)) <= 0:
+            break
+    return "".join(reversed(ending))
+
+
 class _Tail:
     """The end of one kind of output. Places are counted from the start of all of it."""
 
@@ -75,8 +86,14 @@ class _Tail:
 
     def add(self, deltas: list[str]) -> str | None:
         """What repeats, if that makes a loop."""
-        text, least = "".join([self.text, *deltas]), self._least
-        added = len(text) - len(self.text)
+        least, pieces = self._least, [self.text, *deltas]
+        window = max(least, _PERIODS * LONGEST_PERIOD)
+        if len(deltas[0]) < _LARGE_DELTA:
+            added = len(text := "".join(pieces)) - len(self.text)
+        else:
+            # One look at the end will do, so the rest need not be copied.
+            added, text = sum(map(len, deltas)), _last(window, pieces)
+            self.due = max(self.due, self.length + added)
         self.length += added
         offset = self.length - len(text)
         # Large deltas need few looks, as a loop takes so many of them.
@@ -91,7 +108,7 @@ class _Tail:
             if period and self._spans_enough(self._deltas + deltas, place):
                 first = place - offset - period - (place - self._start) % period
                 return text[first : first + period]
-        self.text = text[-max(least, _PERIODS * LONGEST_PERIOD) :]
+        self.text = text[-window:]
         self._deltas = (self._deltas + deltas[-_DELTAS:])[-_DELTAS:]
         return None
 
@@ -141,7 +158,7 @@ def _is_keep_alive(unit: str) -> bool:
 
 def _by_place(chunks: list[Packed]) -> dict[Hashable, list[str]]:
     """The deltas of each kind of prose by its name, and of each call by its index."""
-    if is_much_text(chunks):
+    if is_all_text(chunks):
         return {"answer": chunks}
     places: dict[Hashable, list[str]] = {}
     for kind, run in itertools.groupby(chunks, type):

@@ -28,6 +28,8 @@ async def test_all_but_healthz_needs_the_token(door):
         for given in ("", f"Bearer {TOKEN}x", f"Basic {TOKEN}", "Bearer é"):
             reply = await door.request(method, path, headers={"authorization": given.encode()})
             assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer")
+    assert "that token is not valid" in reply.text
+    assert "no token was sent" in (await door.request("GET", "/v1/models", headers={})).text
     assert (await door.request("GET", "/v1/models/mock")).json()["id"] == "mock"
     assert (await door.request("GET", "/nowhere")).status_code == 404
     reply = await door.request("GET", CHAT)

@@ -98,7 +98,7 @@ def test_where_a_config_is_found(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "config.toml", "here")
-    with pytest.raises(ConfigError, match="no config found"):
+    with pytest.raises(ConfigError, match=r"no config found.*STREAMSUP_CONFIG"):
         load_config()
     for place in ("etc", "streamsup", "named"):
         write(tmp_path / place / "config.toml", place)

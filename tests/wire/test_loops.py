@@ -137,3 +137,13 @@ def test_the_guard_holds_a_bounded_tail():
     finally:
         tracemalloc.stop()
     assert loop is None and size > 3_000_000 and peak < 250_000
+
+
+@pytest.mark.parametrize("most_in_a_read", [1, 30])
+def test_a_loop_of_large_deltas_is_found_once_it_has_a_hundred(most_in_a_read):
+    rng = random.Random(1)
+    unit = prose(rng, 4000)
+    loop, size = watch([prose(rng, 3000), *[unit] * 300], rng, most_in_a_read=most_in_a_read)
+    assert loop.unit in unit * 2
+    assert len(loop.unit) == len(unit)
+    assert 100 < size / len(unit) < 200

@@ -26,7 +26,7 @@ from supervisor.cli.terminal import note, print_json, print_text
 from supervisor.config import Config
 from supervisor.control.client import connect
 from supervisor.core.background import open_background
-from supervisor.core.prices import HOW_TO_PRICE
+from supervisor.core.prices import how_to_price
 from supervisor.core.schema import SchemaChecker
 from supervisor.errors import BadRequest, SupervisorError
 from supervisor.opening import open_supervisor
@@ -258,7 +258,7 @@ def batch(
         where = destination.daemon_socket() or standalone_config(destination, fields)
         # Without a template, each row may name a model of its own.
         if max_cost is not None and source.template and not PriceLookup(where).rates(common):
-            raise BadRequest(f"--max-cost needs the model's price; {HOW_TO_PRICE}")
+            raise BadRequest(f"--max-cost needs the model's price; {how_to_price()}")
         return _perform(job, where, max_cost, as_json)
 
 

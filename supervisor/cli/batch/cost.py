@@ -14,7 +14,7 @@ from supervisor.cli import wording
 from supervisor.cli.destination import BlockingClient
 from supervisor.cli.requests import Fields
 from supervisor.config import Config
-from supervisor.core.prices import HOW_TO_PRICE, TIER_PARAMS, Rates, guess_tokens, rates_for
+from supervisor.core.prices import TIER_PARAMS, Rates, guess_tokens, how_to_price, rates_for
 from supervisor.errors import Refused, SupervisorError
 
 # Tokens of an answer, if nothing says how long they will be.
@@ -80,7 +80,7 @@ class Estimate:
     def summary(self, rows: int) -> str:
         tokens = f"about {self.input_tokens:,} tokens in"
         if self._in_all is None:
-            return f"{tokens}; for their cost, {HOW_TO_PRICE}"
+            return f"{tokens}; for their cost, {how_to_price()}"
         return (
             f"{tokens}, which cost {wording.dollars(self._for_prompts)}; with answers of"
             f" {self.output_tokens // rows:,} tokens, about {wording.dollars(self._in_all)} in all"
@@ -143,7 +143,7 @@ class Spending:
 
     def why_stopped(self) -> SupervisorError:
         if self.lacks_some:
-            return SupervisorError(f"stopped, as --max-cost met an unknown price; {HOW_TO_PRICE}")
+            return SupervisorError(f"stopped, as --max-cost met an unknown price; {how_to_price()}")
         return SupervisorError(
             f"stopped at --max-cost, with {wording.dollars(self.total)} spent on this output;"
             " raise it to go on"

@@ -1,6 +1,6 @@
 """The dialects, by the names that a config uses."""
 
-import pkgutil
+import importlib
 
 from supervisor.wire.dialect import Dialect
 
@@ -16,8 +16,11 @@ DIALECTS: dict[str, type[Dialect] | str] = {
 
 
 def dialect_named(name: str) -> type[Dialect]:
-    found = DIALECTS[name]
-    return pkgutil.resolve_name(f"{__name__}.{found}") if isinstance(found, str) else found
+    if not isinstance(found := DIALECTS[name], str):
+        return found
+    module, _, attribute = found.partition(":")
+    dialect: type[Dialect] = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+    return dialect
 
 
 def register_dialect(name: str, dialect: type[Dialect]) -> None:
