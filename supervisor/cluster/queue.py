@@ -90,12 +90,13 @@ class SharedQueue:
         if verdict == b"repeat":
             return decode_record(rest[0])
         if holding.line and (verdict == b"queue" or node.is_fenced or node.name != name):
-            self._supervisor.withdraw(record.id)
+            # Not `withdraw`: a shutdown may have cancelled it meanwhile, and it must not end here.
+            self._supervisor.abandon(record.id)
         else:
             holding.is_known = True
             self._writer.hold(holding)
             if holding.line and self._supervisor.draining:
-                self._supervisor.withdraw(record.id)
+                self._supervisor.abandon(record.id)
         return None
 
     def claim(self, id: str) -> None:
@@ -276,8 +277,8 @@ class SharedQueue:
                 waited=0 if earlier else max(0.0, time.time() - record.created),
                 was_interrupted=record.state == "running" and not is_cancelled,
             ):
-                if name != node.name or node.is_fenced:
-                    raise Refused("draining", "this node has lost its lease")
+                if name != node.name or node.is_fenced or supervisor.draining:
+                    raise Refused("draining", "this node can no longer take it")
                 self._writer.hold(holding)
                 if is_cancelled:
                     end = unrun_end(record, seq + 1)

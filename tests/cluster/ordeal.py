@@ -206,7 +206,8 @@ class Ordeal:
         assert total["streams"] == total["completed"] == len(set(self.ids.values())) == STREAMS
         logs = "".join(node.log for node in self.nodes)
         assert "Traceback" not in logs, logs[logs.find("Traceback") :][:5000]
-        assert max(Counter(re.findall(r"stream id=(\w+) .* end=", logs)).values()) == 1
+        [(id, ends)] = Counter(re.findall(r"stream id=(\w+) .* end=", logs)).most_common(1)
+        assert ends == 1, re.findall(f".*{id}.*", logs)
         assert not self.witness.faults, self.witness.faults
         assert CONCURRENCY / 2 < self.witness.peak <= CONCURRENCY, self.witness.peak
         left = await self.cluster.valkey.command("KEYS", "{streamsup}:*")

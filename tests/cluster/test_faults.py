@@ -94,6 +94,23 @@ async def test_attached_streams_go_on_while_the_store_is_away(cluster, mock):
     assert (await a.ask(op="show", id=long))["end"]["status"] == "cancelled"
 
 
+async def test_a_stream_that_is_accepted_during_a_shutdown_runs_elsewhere(cluster, mock, nursery):
+    wire = await Wire(cluster.valkey).serve(nursery)
+    a = await cluster.add().start(mock.url, cluster.table(600, wire.url), daemon="drain = 0.01")
+    wire.cut(silently=True)
+    async with a.connect() as client:
+        await client.send(op="submit", prompt="say word", detach=True)
+        await eventually(lambda: b"say word" in wire.held_back)
+        a.process.send_signal(signal.SIGTERM)
+        await eventually(lambda: "draining" in a.log)
+        await trio.sleep(0.1)
+        wire.mend()
+        id = (await client.receive())["id"]
+    assert await a.process.wait() == 0
+    await a.start()
+    assert text_of(await a.read(op="attach", id=id)) == "word"
+
+
 async def test_a_full_store_refuses_new_streams_and_lets_the_others_end(cluster, mock):
     [a] = await cluster.start(1, mock.url)
     id = await detach(a, "count 20 0.01")

@@ -82,6 +82,7 @@ class Wire:
     def __init__(self, valkey):
         self._port, self._scopes = valkey.port, set()
         self.url, self.is_cut, self._is_silent = None, False, False
+        self.held_back = b""
 
     async def serve(self, nursery):
         self.url = (await serve(nursery, self._carry)).replace("http", "redis")
@@ -112,6 +113,7 @@ class Wire:
         with contextlib.suppress(trio.BrokenResourceError):
             async for data in source:
                 if self.is_cut:
+                    self.held_back += data
                     await self._mended.wait()
                 await target.send_all(data)
         scope.cancel()
