@@ -176,6 +176,8 @@ class Rig:
         home, port = Path(tempfile.mkdtemp(dir=self.home)), free_port()
         (home / "config.toml").write_text(
             f'default = "m"\n[daemon]\nsocket = "sock"\nstate_dir = "{state_dir or "state"}"\n'
+            # A million records are more than is kept by default, and would be pruned meanwhile.
+            f"[journal]\nretain_bytes = {10 << 30}\n"
             f'[upstreams.m]\nurl = "{self.url}/v1"\nmodel = "m"\n'
             + ("price = { input = 3, output = 15 }\n" if team else "")
             + extra
