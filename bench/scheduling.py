@@ -61,8 +61,10 @@ def hedging(rig, table):
 
 def grants(rig, table):
     rig.needs("core/race.py")
-    for crowd in CROWDS:
-        samples = table.take(functools.partial(rig.run, __name__, "time_grants", [crowd]))
+    # Filling a queue takes half a minute, so there is one on each core.
+    measures = [functools.partial(rig.run, __name__, "time_grants", [crowd]) for crowd in CROWDS]
+    reports = table.take(functools.partial(at_once, measures, 1 if rig.is_shared else 2))
+    for crowd, samples in zip(CROWDS, reports, strict=True):
         short, long = table.show(f"A queue, {crowd}", "µs of CPU per stream", samples).values()
         table.target(f"{crowd}, cost at 100,000 over that at 1,000", long / short, most=1.25)
 

@@ -78,8 +78,8 @@ def idle(rig, table):
             for name, start in servers.items():
                 enter = functools.partial(stack.enter_context, start())
                 started[name].append(table.take(enter, alone=True))
-        # Trio's spare threads end after 10 s.
-        time.sleep(11)
+        # Trio's spare threads end 10 s after the last work of starting up.
+        time.sleep(13)
         before = {s.url: s.wake_ups() for group in started.values() for s in group}
         time.sleep(5)
         wake_ups = each(lambda server: server.wake_ups_since(before[server.url]))

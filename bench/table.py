@@ -9,8 +9,8 @@ PEERS = {"openai SDK", "anthropic SDK", "bare aiohttp loop", "LiteLLM proxy", "l
 PEERS |= {"TensorZero", "vllm-router"}
 
 
-def at_once(actions):
-    with concurrent.futures.ThreadPoolExecutor(len(actions)) as pool:
+def at_once(actions, most=None):
+    with concurrent.futures.ThreadPoolExecutor(most or len(actions)) as pool:
         return [future.result() for future in [pool.submit(action) for action in actions]]
 
 
