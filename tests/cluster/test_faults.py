@@ -97,10 +97,10 @@ async def test_attached_streams_go_on_while_the_store_is_away(cluster, mock):
 async def test_a_stream_that_is_accepted_during_a_shutdown_runs_elsewhere(cluster, mock, nursery):
     wire = await Wire(cluster.valkey).serve(nursery)
     a = await cluster.add().start(mock.url, cluster.table(600, wire.url), daemon="drain = 0.01")
-    wire.cut(silently=True)
+    wire.trigger = b"say word"
     async with a.connect() as client:
         await client.send(op="submit", prompt="say word", detach=True)
-        await eventually(lambda: b"say word" in wire.held_back)
+        await eventually(lambda: wire.is_cut)
         a.process.send_signal(signal.SIGTERM)
         await eventually(lambda: "draining" in a.log)
         await trio.sleep(0.1)

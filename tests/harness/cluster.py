@@ -82,7 +82,8 @@ class Wire:
     def __init__(self, valkey):
         self._port, self._scopes = valkey.port, set()
         self.url, self.is_cut, self._is_silent = None, False, False
-        self.held_back = b""
+        # Bytes before which it is cut, once.
+        self.trigger = None
 
     async def serve(self, nursery):
         self.url = (await serve(nursery, self._carry)).replace("http", "redis")
@@ -112,8 +113,10 @@ class Wire:
     async def _copy(self, source, target, scope):
         with contextlib.suppress(trio.BrokenResourceError):
             async for data in source:
+                if self.trigger and self.trigger in data:
+                    self.trigger = None
+                    self.cut(silently=True)
                 if self.is_cut:
-                    self.held_back += data
                     await self._mended.wait()
                 await target.send_all(data)
         scope.cancel()
