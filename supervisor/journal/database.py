@@ -107,6 +107,15 @@ CREATE TABLE spending (
 }
 FORMAT_VERSION = max(_MIGRATIONS)
 
+# All that `usage` reads but the label, in a tenth of the table's size. It only saves time, so it is
+# no part of the format, and a disk may be too full for it.
+_USAGE_INDEX = """
+CREATE INDEX IF NOT EXISTS for_usage ON streams (
+    n, created, owner, upstream, model, status, input_tokens, output_tokens, cached_tokens,
+    reasoning_tokens, cache_write_tokens, cost, cost_estimated
+) WHERE status IS NOT NULL
+"""
+
 _SETTINGS = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -162,6 +171,10 @@ def _migrate(db: sqlite3.Connection) -> None:
     (found,) = db.execute("PRAGMA user_version").fetchone()
     for version in range(found + 1, FORMAT_VERSION + 1):
         db.executescript(f"BEGIN; {_MIGRATIONS[version]} PRAGMA user_version = {version}; COMMIT;")
+    db.execute("PRAGMA synchronous = NORMAL")
+    with _unless_full():
+        db.execute(_USAGE_INDEX)
+    db.execute("PRAGMA synchronous = FULL")
 
 
 def count_queued(state_dir: Path) -> int | None:

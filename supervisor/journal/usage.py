@@ -8,16 +8,19 @@ import msgspec
 from supervisor.journal.queries import owned_by
 from supervisor.service.usage import DIGITS, FIGURES, STATUSES, TOKENS, Groups
 
-_RECORDS_PER_STEP = 2000
+# Records to a step, which takes some 10 ms. Labels are not in the index, and each may be a group.
+_STEP, _LABEL_STEP = 20_000, 2000
 
+# Of the records with one name and one status.
 _FIGURES = {
     "streams": "count(*)",
-    **{status: f"sum(status = '{status}')" for status in STATUSES},
-    "unknown": "sum(input_tokens IS NULL)",
-    **{name: f"iif(count({name}), CAST(total({name}) AS INTEGER), NULL)" for name in TOKENS},
+    **{status: f"iif(status = '{status}', count(*), 0)" for status in STATUSES},
+    "unknown": "count(*) - count(input_tokens)",
+    # A sum of integers could overflow.
+    **{name: f"CAST(sum(CAST({name} AS REAL)) AS INTEGER)" for name in TOKENS},
     "cost": "sum(cost)",
-    "cost_unknown": "sum(cost IS NULL)",
-    "cost_estimated": "sum(cost_estimated IS TRUE)",
+    "cost_unknown": "count(*) - count(cost)",
+    "cost_estimated": "ifnull(sum(cost_estimated), 0)",
 }
 _SUMS = ", ".join(_FIGURES[name] for name in FIGURES)
 
@@ -27,7 +30,7 @@ class Tally:
         self, owner: str | None, by: str, since: float, after: str | None, every: int | None
     ) -> None:
         self._owner, self._since, self.groups = owner, since, Groups(by, after, every)
-        self._column = self.groups.field
+        self._column, self._step = self.groups.field, _LABEL_STEP if by == "label" else _STEP
         if every is not None:
             start = f"printf('%0{DIGITS}d', CAST(created AS INTEGER) / :every * :every)"
             self._column = f"({start} || ifnull(' ' || {self._column}, ''))"
@@ -36,30 +39,41 @@ class Tally:
 
     def find_steps(self, db: Connection) -> bool:
         """Look further for the first record that counts. False once `steps` is settled."""
+        oldest, first, last = db.execute(
+            "SELECT (SELECT min(created) FROM streams), (SELECT min(n) FROM streams),"
+            " (SELECT max(n) FROM streams)"
+        ).fetchone()
+        if oldest is not None and oldest >= self._since:
+            self.steps = range(first, last + 1, self._step)
+            return False
         # Records are only nearly in order of creation. Of those created at one time, any that
         # this passes over come later.
-        limit = 10 * _RECORDS_PER_STEP
-        found, first, latest, last = db.execute(
-            "SELECT count(*), min(n), max(created), (SELECT max(n) FROM streams) FROM ("
+        found, first, latest = db.execute(
+            "SELECT count(*), min(n), max(created) FROM ("
             " SELECT n, created FROM streams INDEXED BY by_created WHERE created > ?"
             " ORDER BY created LIMIT ?)",
-            (self._searched, limit),
+            (self._searched, _STEP),
         ).fetchone()
         if found:
             self._searched, start = latest, min(first, self.steps.start if self.steps else first)
-            self.steps = range(start, last + 1, _RECORDS_PER_STEP)
-        return bool(found == limit)
+            self.steps = range(start, last + 1, self._step)
+        return bool(found == _STEP)
 
     def add(self, db: Connection, start: int) -> None:
         name = self._column
+        has_index = db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'for_usage'").fetchone()
+        way = "INDEXED BY for_usage" if has_index else "NOT INDEXED"
+        key, groups = f"0 AS is_rest, {name} AS name", "2"
+        if self.groups.last is not None:
+            key = f"{name} > :last IS TRUE AS is_rest, iif({name} > :last, NULL, {name}) AS name"
+            groups = "1, 2"
         # One row for them all, as fetching each would give up the GIL.
         (found,) = db.execute(
-            "SELECT json_group_array(json_array(is_rest, name, json(figures))) FROM ("
-            f" SELECT {name} > :last IS TRUE AS is_rest, iif({name} > :last, NULL, {name}) AS name,"
-            f" json_array({_SUMS}) AS figures FROM streams NOT INDEXED"
-            f" WHERE n >= :start AND n < :start + {_RECORDS_PER_STEP} AND ended IS NOT NULL"
+            f"SELECT json_group_array(json_array(is_rest, name, json(figures))) FROM ("
+            f" SELECT {key}, json_array({_SUMS}) AS figures FROM streams {way}"
+            f" WHERE n >= :start AND n < :start + {self._step} AND status IS NOT NULL"
             f" AND created >= :since AND (:after IS NULL OR {name} > :after)"
-            f" {owned_by(self._owner)} GROUP BY 1, 2)",
+            f" {owned_by(self._owner)} GROUP BY {groups}, status)",
             {
                 "start": start,
                 "owner": self._owner,
@@ -69,6 +83,6 @@ class Tally:
                 "every": self.groups.every,
             },
         ).fetchone()
-        for is_rest, group, figures in msgspec.json.decode(found):
-            self.groups.add(group, figures, is_rest=is_rest)
+        for is_in_rest, group, figures in msgspec.json.decode(found):
+            self.groups.add(group, figures, is_rest=is_in_rest)
         self.groups.trim()
