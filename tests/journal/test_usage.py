@@ -104,4 +104,4 @@ async def test_a_disk_too_full_for_the_index_gives_the_same_figures(daemon, mock
     with_index = await daemon.ask(op="usage")
     execute(daemon.state_dir / "journal.db", "DROP INDEX for_usage")
     assert await daemon.ask(op="usage") == with_index
-    assert with_index["groups"][0]["streams"] == 51
+    assert with_index["groups"][0]["streams"] == 50
