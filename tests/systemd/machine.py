@@ -56,6 +56,8 @@ def _pack(archive):
     wanted = project["build-system"]["requires"] + project["project"]["dependencies"]
     for extra in ("http", "cluster"):
         wanted += project["project"]["optional-dependencies"][extra]
+    # The guest's Python 3.11.2 needs this for redis, but pip goes by ours.
+    wanted.append("async-timeout")
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", CACHE / "wheels"]
     download += ["--only-binary=:all:", "--python-version=3.11"]
     download += [f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_28", "_2_34")]
