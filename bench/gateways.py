@@ -14,8 +14,9 @@ from bench.load import Load
 from bench.rig import ROOT, Server, free_port, wait_until
 
 GATEWAYS = ROOT / ".cache/gateways/bin"
+SHARING = "paced, sharing a core"
 # Each load, and the most that we may take of TensorZero's CPU.
-LOADS = {"paced": 1, "20 events": 1, "burst": 0.25, "1 MB request": None}
+LOADS = {"paced": 1, SHARING: 1, "20 events": 1, "burst": 0.25, "1 MB request": None}
 
 TENSORZERO = """
 import signal, sys, tensorzero
@@ -80,9 +81,10 @@ def under(rig, name):
 
     Only paced servers run at the same moment. Busy ones would slow each other down.
     """
-    with rig.sharing() if name == "paced" else contextlib.nullcontext(rig) as rig:
+    with rig.sharing() if name == SHARING else contextlib.nullcontext(rig) as rig:
         load, unit = {
-            "paced": (paced_load(rig), "chunk"),
+            "paced": (paced_load(rig, 300), "chunk"),
+            SHARING: (paced_load(rig), "chunk"),
             "20 events": (Load(rig.url, events=20, requests=500), "request"),
             "burst": (dataclasses.replace(burst_load(rig), requests=3), "chunk"),
             "1 MB request": (Load(rig.url, events=20, requests=30, turns=250), "request"),
@@ -107,6 +109,8 @@ def cost(rig, server, load, unit, **changes):
 def gateways(rig, table):
     models = {"TensorZero": "tensorzero::model_name::m"}
     for name, most in LOADS.items():
+        if name == "paced" and rig.is_shared:
+            continue
         with under(rig, name) as (here, load, unit), contextlib.ExitStack() as stack:
             starters = {
                 "chat door": here.daemon(http=True),
@@ -120,7 +124,7 @@ def gateways(rig, table):
                 for which, start in table.wanted(starters).items()
             }
             title = f"Gateways, {name}", f"µs of CPU per {unit}"
-            got = table.compare(*title, contenders, together=bool(load.rate))
+            got = table.compare(*title, contenders, together=name == SHARING)
         if most:
             share = got["chat door"] / got["TensorZero"]
             table.target(f"{name}, share of TensorZero's CPU", share, most=most)
@@ -130,14 +134,14 @@ def agent_doors(rig, table):
     """The upstream `m` speaks the chat format, so these doors have to translate for it."""
     rig.needs("gateway/doors.py")
     for door, dialect in {"Messages": "anthropic", "Responses": "openai-responses"}.items():
-        for name in LOADS:
+        for name in [name for name in LOADS if name != "paced"]:
             with under(rig, name) as (here, load, unit), contextlib.ExitStack() as stack:
                 contenders = {}
                 for how, model in [("passed through", dialect), ("translated", "m")]:
                     daemon = stack.enter_context(here.daemon(http=True, dialects=[dialect]))
                     contenders[how] = cost(here, daemon, load, unit, dialect=dialect, model=model)
                 title = f"{door} door, {name}", f"µs of CPU per {unit}"
-                table.compare(*title, contenders, together=bool(load.rate))
+                table.compare(*title, contenders, together=name == SHARING)
 
 
 SCENARIOS = (gateways, agent_doors)

@@ -9,7 +9,7 @@ import time
 
 import httpx
 
-from bench.gateways import cost, under
+from bench.gateways import SHARING, cost, under
 from bench.load import AUTH, p99
 from bench.service import filled_journal, seconds
 
@@ -23,8 +23,8 @@ RECORDS = 1_000_000
 
 def teams(rig, table):
     rig.needs("service/accounts.py")
-    # Traces are sent in batches, so there must be enough requests for several.
-    for name, requests, most in [("20 events", 2000, 0.15), ("paced", 1, 0.03)]:
+    # With the ten that warm up, these make four whole batches of spans.
+    for name, requests, rounds, most in [("20 events", 1014, 5, 0.15), (SHARING, 1, 2, 0.03)]:
         with under(rig, name) as (here, load, unit), contextlib.ExitStack() as stack:
             daemons = {
                 which: stack.enter_context(here.daemon(http=True, **features))
@@ -33,7 +33,7 @@ def teams(rig, table):
             load = dataclasses.replace(load, requests=requests)
             contenders = {which: cost(here, each, load, unit) for which, each in daemons.items()}
             title = f"Teams, {name}", f"µs of CPU per {unit}"
-            got = table.compare(*title, contenders, together=bool(load.rate))
+            got = table.compare(*title, contenders, rounds * table.rounds, together=name == SHARING)
             [budget, _] = daemons["keys and prices"].ask(op="usage")["budgets"]
             assert budget["spent"] > 0, budget
         added = got["keys, prices and traces"] / got["none"] - 1

@@ -14,7 +14,7 @@ _ROWS = Script("streams", "rows")
 decode_record = msgspec.json.Decoder(Record).decode
 
 
-class Page(NamedTuple):
+class StoredPage(NamedTuple):
     """Some chunks; whether their stream has ended, and the last `seq` that the store has of it."""
 
     chunks: list[Chunk]
@@ -37,10 +37,10 @@ async def read_records(link: Link, script: Script, *args: Argument) -> list[Reco
     return load_records(await link.run(script, *args))
 
 
-async def read_page(link: Link, id: str, after: int, *watcher: str) -> Page | None:
+async def read_page(link: Link, id: str, after: int, *watcher: str) -> StoredPage | None:
     """None if there is no such stream. A `watcher` is a node that is to be sent later rows."""
     if (reply := await link.run(_ROWS, id, after, *watcher)) is None:
         return None
     rows, record, seq = reply
     end: End | None = record and decode_record(record).end
-    return Page(load_rows(rows, after, end), end is not None, seq)
+    return StoredPage(load_rows(rows, after, end), end is not None, seq)

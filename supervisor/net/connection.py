@@ -6,14 +6,16 @@ import selectors
 import socket
 import ssl
 import struct
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
 import trio
 
 READ_SIZE = 128 * 1024
-# Sockets that are read before their readers get a turn. Reading them all would double the wait.
-_AT_A_TIME = 64
+# So many sockets, or for so many seconds, are read before their readers get a turn. Reading them
+# all would double the wait.
+_AT_A_TIME, _LONGEST_TURN = 64, 0.0005
 
 # Where Trio is another loop's guest, this has that loop call a function whenever a descriptor is
 # readable. Trio would wait for it in a thread, and each read would cost a trip between the two.
@@ -72,10 +74,15 @@ class Poller:
         self._selector.close()
 
     def _read_all(self) -> None:
-        for fd, _ in self._selector.poll(0, _AT_A_TIME):
-            # An earlier call may have closed it.
-            if fd in self._watched:
-                self._watched[fd].on_readable()
+        """What arrives meanwhile is read too, as a turn of the event loop costs as much as that."""
+        until = time.perf_counter() + _LONGEST_TURN
+        while ready := self._selector.poll(0, _AT_A_TIME):
+            for fd, _ in ready:
+                # An earlier call may have closed it.
+                if fd in self._watched:
+                    self._watched[fd].on_readable()
+            if time.perf_counter() > until:
+                break
 
 
 _WRITE_SIZE = 256 * 1024
