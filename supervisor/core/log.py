@@ -145,7 +145,7 @@ class Cursor:
 
     __slots__ = (
         "_capacity", "_consume", "_consumer_error", "_gave_end", "_items", "_log", "_waiting",
-        "end", "id", "is_closed", "is_finished", "position",
+        "end", "id", "is_closed", "is_finished", "leaves_packed", "position",
     )  # fmt: skip
 
     def __init__(self, log: StreamLog, after: int = 0, capacity: float = math.inf) -> None:
@@ -155,6 +155,8 @@ class Cursor:
         self.end = log.end
         self.is_finished = log.is_closed
         self.is_closed = False
+        # For a reader that needs no `seq`, and takes a bare string for text.
+        self.leaves_packed = False
         self._log = log
         self._items = log.items
         self._capacity = capacity
@@ -271,9 +273,9 @@ class Cursor:
             return self._last_batch()
         if count - start >= self._capacity:
             self._log.moved.wake()
-        batch = unpack(self._items[start : start + self._log.batch_length], start)
+        batch = self._items[start : start + self._log.batch_length]
         self.position += len(batch)
-        return batch
+        return batch if self.leaves_packed else unpack(batch, start)  # type: ignore[return-value]
 
     def _last_batch(self) -> list[Chunk]:
         if self.is_closed:

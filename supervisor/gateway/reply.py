@@ -1,10 +1,10 @@
 """From a stream's chunks to the reply at a door: passed on if it can be, and otherwise written."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from supervisor.chunks import Chunk, End, Opaque, Reasoning, Refusal, Retry, Text, ToolDelta
+from supervisor.chunks import End, Opaque, Packed, Reasoning, Refusal, Retry, ToolDelta
 from supervisor.core.log import Cursor
 from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.problems import Problem
@@ -14,7 +14,7 @@ from supervisor.wire.formats.texts import LongTexts
 from supervisor.wire.formats.writer import EventRelay, Json, ReplyWriter
 from supervisor.wire.tap import Tap, TappedAttempt
 
-_CONTENT = (Text, Reasoning, Refusal, ToolDelta)
+_CONTENT = (str, Reasoning, Refusal, ToolDelta)
 _ONE_WRITE = 1 << 19
 
 
@@ -39,7 +39,10 @@ class DoorReply:
     must_spread: bool = False
     _texts: LongTexts = attrs.Factory(lambda self: self._writer.texts, takes_self=True)
 
-    def render(self, batch: list[Chunk]) -> Rendered:
+    def __attrs_post_init__(self) -> None:
+        self._stream.leaves_packed = True
+
+    def render(self, batch: Sequence[Packed]) -> Rendered:
         relay = self._relay
         if type(end := batch[-1]) is End:
             data = self._ending(end)
@@ -56,7 +59,7 @@ class DoorReply:
         data = (self._relay.take() if self._relay else b"") + self._writer.keep_alive()
         return self._texts.fill(data) if self._texts else data
 
-    def gather(self, batch: list[Chunk]) -> bool:
+    def gather(self, batch: Sequence[Packed]) -> bool:
         if (sources := self._tap.sources) and sources[-1] is not self._source:
             self._writer.has_opened, self._writer.upstream_id = False, ""
             self._hear(sources[-1])
@@ -71,7 +74,7 @@ class DoorReply:
         self._note_issued()
         return whole
 
-    def _written(self, batch: list[Chunk]) -> bytes:
+    def _written(self, batch: Sequence[Packed]) -> bytes:
         events: list[bytes] = []
         writer = self._writer
         self._texts.size = self._stream.resident
@@ -84,7 +87,9 @@ class DoorReply:
                 events += writer.discard(chunk) if chunk.discard else ()
             elif self._relay is not None:
                 continue
-            elif type(chunk) is Text or isinstance(chunk, Reasoning | Refusal):
+            elif type(chunk) is str:
+                events += writer.say("text", chunk)
+            elif isinstance(chunk, Reasoning | Refusal):
                 events += writer.say(chunk.type, chunk.text)
             elif type(chunk) is Opaque:
                 writer.keep(chunk)

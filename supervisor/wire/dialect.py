@@ -246,9 +246,21 @@ class Decoder:
             copies = 4 if is_json and not is_strict_json(data) else 2
             self._out.make_room(copies * len(data), data.isascii() and b"\\u" not in data)
 
+    def _shortened(self, data: bytes, longest: int) -> bytes:
+        """What to keep for a door, of an event that is longer than it has room for."""
+        if not longest:
+            return b""
+        if self._source and self._source.abridge:
+            data, elsewhere = self._source.abridge(data)
+            self._out.count_copy(elsewhere)
+        return data
+
     def _read(self, events: list[Event]) -> None:
         out, dialect, source = self._out, self._dialect, self._source
-        kept, size = None if source is None else source.events, 0
+        kept = None
+        if source is not None:
+            kept, batch, size = source.events, out.batch, 0
+            longest = PART if source.size <= source.room else 0
         for name, data in events:
             if out.ended:
                 break
@@ -262,15 +274,10 @@ class Decoder:
                     if kept is None:
                         dialect.event(name, data)
                         continue
-                    assert source is not None
-                    batch = out.batch
                     before = len(batch)
                     dialect.event(name, data)
-                    if source.size + size > source.room:
-                        data = b""
-                    elif len(data) > PART and source.abridge:
-                        data, elsewhere = source.abridge(data)
-                        out.count_copy(elsewhere)
+                    if len(data) > longest:
+                        data = self._shortened(data, longest)
                     kept.append((name, data, batch[before:]))
                     size += len(data) + _EVENT_OVERHEAD
                 elif name == b"error":
@@ -284,9 +291,9 @@ class Decoder:
                     out.gap()
                 else:
                     self._read([(name, payload), (b"", b"[DONE]")])
-        if size and source:
+        if source is not None and size:
             source.size += size
-            self._barren = 0 if out.batch else self._barren + size
+            self._barren = 0 if batch else self._barren + size
             if self._barren > _MOST_BARREN:
                 raise too_many("the reply", _MOST_BARREN, "bytes in a row that say nothing")
 

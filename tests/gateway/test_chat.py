@@ -9,7 +9,18 @@ import pydantic
 import pytest
 import trio
 
-from supervisor.testing import call_tool, cut, finish, http_error, raw, refuse, say, think, usage
+from supervisor.testing import (
+    call_tool,
+    cut,
+    finish,
+    http_error,
+    raw,
+    refuse,
+    say,
+    think,
+    usage,
+    wait,
+)
 from tests.core.test_hints import DROPPED, HINT_PARAMS, HINTED, left_out
 from tests.gateway.door import CHAT, HELLO, TOKEN, events
 
@@ -210,11 +221,28 @@ async def test_a_fallback_gets_the_doors_params(door):
     assert (reply.status_code, sent["max_tokens"], sent["stop_sequences"]) == (200, 9, ["END"])
 
 
-async def test_events_that_differ_in_more_than_their_text_are_each_looked_at(door):
-    def event(text, more="", model="theirs", finish="null"):
-        choice = f'{{"index":0,"delta":{{"content":{text}{more}}},"finish_reason":{finish}}}'
-        return f'data: {{"id":"a","model":"{model}","choices":[{choice}]}}\n\n'
+def event(text, more="", model="theirs", finish="null"):
+    choice = f'{{"index":0,"delta":{{"content":{text}{more}}},"finish_reason":{finish}}}'
+    return f'data: {{"id":"a","model":"{model}","choices":[{choice}]}}\n\n'
 
+
+@pytest.mark.parametrize("odd", ["", event('"!"', ',"role":"assistant"', "other")])
+async def test_a_long_run_of_like_events_is_passed_on_whole(door, odd):
+    texts = [f'{n}","\n\\é' for n in range(100)]
+    run = [event(json.dumps(text, ensure_ascii=False)) for text in texts]
+    opening = event('""', ',"role":"assistant"') + event('"a"') + event('"b"')
+    ending = event('"z"', finish='"stop"') + "data: [DONE]\n\n"
+    parts = [opening, "".join([*run[:50], odd, *run[50:]]), ending]
+    await door.open([step for part in parts for step in (raw(part.encode()), wait(0.05))])
+    *got, _ = events((await door.chat(stream=True)).text)
+    deltas = [each["choices"][0]["delta"] for each in got]
+    expected = ["", "a", "b", *texts[:50], *"!" * bool(odd), *texts[50:], "z"]
+    assert [delta["content"] for delta in deltas] == expected
+    assert sum("role" in delta and bool(delta["role"]) for delta in deltas) == 1
+    assert {each["model"] for each in got} == {"mock"}
+
+
+async def test_events_that_differ_in_more_than_their_text_are_each_looked_at(door):
     texts = ['"a"', '"b"', '"\\"%s\\n"', '"é"', '"\\u00e9"', '"theirs"']
     sent = [event('""', ',"role":"assistant"'), *map(event, texts)]
     sent += [event('"c"', ',"role":"assistant"'), event('"d"', model="other"), event('"e"')]

@@ -1,12 +1,14 @@
 """Replies of OpenAI's chat API."""
 
+import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
-from supervisor.chunks import Packed, Reasoning, Refusal
+from supervisor.chunks import Packed, Reasoning, Refusal, is_all_text
 from supervisor.result import Result
 from supervisor.wire.formats.chat_request import ChatRequest, includes_usage
 from supervisor.wire.formats.writer import (
@@ -200,10 +202,11 @@ class _StrictChunk(msgspec.Struct, gc=False):
 
 _decode = msgspec.json.Decoder(_StrictChunk).decode
 _MOST_UNLIKE = 8
-
+_MANY = 32
 
 # What was read from an event has no lone surrogate, for which `encode` would be needed.
-_encode_text = msgspec.json.Encoder().encode
+_ENCODER = msgspec.json.Encoder()
+_encode_text = _ENCODER.encode
 
 
 class ChatRelay(EventRelay):
@@ -231,6 +234,8 @@ class ChatRelay(EventRelay):
 
     def sort(self, events: list[Tapped]) -> list[bytes]:
         ready: list[bytes] = []
+        if len(events) > _MANY and (run := self._passed_in_bulk(events)):
+            return run
         before, after, new_before, new_after = self._around
         for _, data, made in events:
             # Most servers change only the text from one event to the next, so its verdict stands.
@@ -288,6 +293,20 @@ class ChatRelay(EventRelay):
     def hand_over(self) -> list[bytes]:
         prose, self._held_prose, self.held = self._held_prose, [], []
         return self.write(prose)
+
+    def _passed_in_bulk(self, events: list[Tapped]) -> list[bytes] | None:
+        """Them all, if each has only its own text between what `_learn` has noted."""
+        before, after, new_before, new_after = self._around
+        if self.held or not before:
+            return None
+        made = list(itertools.chain.from_iterable(map(operator.itemgetter(2), events)))
+        if not is_all_text(made):
+            return None
+        texts = _ENCODER.encode_lines(made)[:-1]
+        expected = before + texts.replace(b"\n", after + b"\n" + before) + after
+        if b"\n".join(map(operator.itemgetter(1), events)) != expected:
+            return None
+        return [new_before, texts.replace(b"\n", new_after + new_before), new_after]
 
     def _learn(self, data: bytes, passed: bytes, text: Packed) -> tuple[bytes, bytes, bytes, bytes]:
         """Note what is around `text`, unless that keeps changing, as OpenAI's padding does."""
