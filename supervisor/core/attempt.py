@@ -119,6 +119,7 @@ class Attempt:
             self._error = error
         finally:
             self.has_hung_up, self.has_events, self._decoder = True, False, None
+            self.reply.on_logged = None
             read = len(self.reply.batch)
             self.reply.flush()
             if self.source.events is not None and (late := self.reply.batch[read:]):

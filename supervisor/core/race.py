@@ -339,6 +339,8 @@ class Race:
         limits, reply, self._uncounted = self._plan.config.limits, attempt.reply, 0
         held = self._earlier_resident + reply.resident + attempt.buffered + attempt.source.size
         self._log.count(self._plan.extra_size + held)
+        if reply.on_logged is not None:
+            reply.on_logged(self._log.items)
         self._meter(attempt)
         growth = self._memory.may_grow(self._log.id, self._log.resident)
         assert self._runner is not None

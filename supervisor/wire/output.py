@@ -75,14 +75,16 @@ class ReplyBuilder:
         "_blank_run", "_blank_run_ended", "_cited", "_claim", "_content_at_finish",
         "_ended_in_thought", "_finishes_early", "_halves", "_opening", "_other_bytes", "_overhead",
         "_unwritten", "_usage", "answering", "answers", "batch", "characters", "ended", "expected",
-        "finish_detail", "finish_raw", "finish_reason", "gaps", "hour_cache_writes", "only_text",
-        "searches", "states", "thoughts", "tools",
+        "finish_detail", "finish_raw", "finish_reason", "gaps", "hour_cache_writes", "on_logged",
+        "only_text", "searches", "states", "thoughts", "tools",
     )  # fmt: skip
 
     def __init__(self, expected: Expected, claim: Callable[[int], None] | None = None) -> None:
         """`claim` raises `Failure` unless so many more bytes may be used for a moment."""
         self.expected = expected
         self._claim = claim
+        # Now and then it is shown the stream's log, so that a dialect need keep no text itself.
+        self.on_logged: Callable[[list[Packed]], None] | None = None
         self.finish_reason: str | None = None
         self.finish_raw: str | None = None
         # Why the model stopped, for a person.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -188,13 +189,32 @@ def _end_of(text: str, count: int) -> int:
 class Transcript:
     """The `pieces` of a text so far, for when a server states the whole of it again."""
 
-    __slots__ = ("_close", "_compared", "_make_room", "pieces")
+    __slots__ = ("_close", "_compared", "_log", "_make_room", "_shared", "pieces")
 
     def __init__(self, tags: tuple[str, ...], make_room: Callable[[int, bool], None]) -> None:
         self.pieces: list[str] = []
         self._close = tags[1] if tags else ""
         self._make_room = make_room
         self._compared = 0
+        # Where in the log the pieces before those are. None once they have parted ways.
+        self._log: list[Any] = []
+        self._shared: range | None = range(0)
+
+    def share(self, log: list[Any]) -> None:
+        """Let go of the pieces if `log`, which only grows, ends with them, as it mostly does."""
+        if self._shared is not None and self.pieces:
+            start = self._shared.stop if self._shared else len(log) - len(self.pieces)
+            if log[start:] == self.pieces:
+                self._log, self._shared = log, range(start - len(self._shared), len(log))
+                self.pieces.clear()
+            else:
+                self.take_back()
+
+    def take_back(self) -> None:
+        """After `share`, call this before anything reads `pieces`."""
+        if self._shared:
+            self.pieces[:0] = self._log[self._shared.start : self._shared.stop]
+        self._shared = None
 
     def rest_of(self, whole: str) -> str:
         """Take in what `whole` adds, and return it. Raises `Failure` if it is another text."""

@@ -4,6 +4,7 @@ Faults of parsing are in tests/wire.
 """
 
 import contextlib
+import json
 
 import httpx
 import pytest
@@ -202,3 +203,19 @@ async def test_a_stream_that_is_labelled_as_json_still_streams(dialect, autojump
     transport = httpx.MockTransport(mislabel)
     result = await result_of(transport, upstream(dialect=dialect), timeouts=Timeouts(idle=3))
     assert (outcome(result), result.text) == (COMPLETED, "abcdefgh")
+
+
+@pytest.mark.parametrize("thoughts", ["", "<think>Hm</think>"])
+@pytest.mark.parametrize(
+    ("ending", "expected"), [(" more", COMPLETED), (None, ("failed", "malformed"))]
+)
+async def test_a_long_answer_that_is_restated_is_compared_whole(thoughts, ending, expected):
+    def event(**choice):
+        return raw(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+
+    words = [f"w{n} " for n in range(2000)]
+    stated = "".join([thoughts, *words]) + ending if ending else "".join(["other", *words, "!"])
+    steps = [event(delta={"content": word}) for word in [thoughts, *words]]
+    steps.append(event(message={"content": stated}, finish_reason="stop"))
+    result = await result_of(MockUpstream(steps))
+    assert (outcome(result), result.text) == (expected, "".join(words) + (ending or ""))

@@ -186,7 +186,7 @@ class OpenAI(Dialect):
         self._state = ReasoningState(out)
         self._is_whole = False
         self._said = Transcript(out.expected.tags, out.make_room)
-        self._pieces = self._said.pieces
+        self._pieces, out.on_logged = self._said.pieces, self._said.share
         # How many pieces of the text came in a `message`, or -1 if those restate it.
         self._messages = 0
         self._has_plain_reasoning = False
@@ -341,6 +341,7 @@ class OpenAI(Dialect):
         has_streamed, self._is_whole = bool(out.answers or out.thoughts), True
         if not out.thoughts:
             self._reasoning(message)
+        self._said.take_back()
         if not self._pieces:
             self._parts(content, thinking=False)
             self._messages = len(self._pieces)
