@@ -4,6 +4,7 @@ The validator holds the GIL, cannot be interrupted, and can overflow the stack. 
 `is_cheap` vouches for may be judged in a process that has anything else to do.
 """
 
+import functools
 import json
 import math
 import os
@@ -53,7 +54,7 @@ class _Unfit(Exception):
 def find_problem(schema: str, answer: str | None) -> str | None:
     """What is wrong with `answer`, or with `schema` if there is no answer."""
     try:
-        validator = _compile(json.loads(schema))
+        validator = (_compile if len(schema) > _LONGEST_CHEAP_SCHEMA else _compile_once)(schema)
         if answer is not None:
             _match(validator, _parse(answer), schema)
     except _Unfit as problem:
@@ -70,30 +71,37 @@ def is_cheap(schema: str, answer: str) -> bool:
     if len(schema) > _LONGEST_CHEAP_SCHEMA or len(answer) > _MOST_STEPS * _CHARACTERS_PER_STEP:
         return False
     values = 1 + sum(map(answer.count, ",:[")) + len(answer) // _CHARACTERS_PER_STEP
-    root, steps = json.loads(schema), 0
+    steps = values * _parts_of(schema)
+    return steps <= _MOST_STEPS and steps * (len(schema) + len(answer)) <= _MOST_COPIED
+
+
+@functools.lru_cache(maxsize=8)
+def _parts_of(schema: str) -> float:
+    """Once for each way that leads to a part. Infinite if the cost does not go by that."""
+    root, parts = json.loads(schema), 0
     todo = [(root, 0)]
     while todo:
         node, depth = todo.pop()
         if isinstance(node, dict):
             if any(isinstance(node[key], _COSTLY[key]) for key in _COSTLY.keys() & node.keys()):
-                return False
+                return math.inf
             if isinstance(ref := node.get("$ref"), str):
                 plain = _PLAIN_REF.fullmatch(ref)
                 if not (plain and isinstance(table := root.get(plain[1]), dict)):
-                    return False
+                    return math.inf
                 todo.append((table.get(plain[2]), depth + 1))
             todo += [(child, depth + 1) for child in node.values()]
         elif isinstance(node, list):
             todo += [(child, depth + 1) for child in node]
         elif isinstance(node, int | float) and abs(node) > 2**64:
-            return False
-        if (steps := steps + values) > _MOST_STEPS or depth > _DEEPEST_CHEAP_SCHEMA:
-            return False
-    return steps * (len(schema) + len(answer)) <= _MOST_COPIED
+            return math.inf
+        if (parts := parts + 1) > _MOST_STEPS or depth > _DEEPEST_CHEAP_SCHEMA:
+            return math.inf
+    return parts
 
 
-def _compile(schema: dict[str, Any]) -> jsonschema_rs.Validator:
-    nodes = list(subschemas(schema))
+def _compile(text: str) -> jsonschema_rs.Validator:
+    nodes = list(subschemas(schema := json.loads(text)))
     for node in nodes:
         _standardise(node)
     draft, *_ = [_take_draft(node) for node in nodes]
@@ -122,6 +130,10 @@ def _compile(schema: dict[str, Any]) -> jsonschema_rs.Validator:
     except ValueError as error:
         raise _Unfit(_shortened(str(error))) from None
     return validator
+
+
+# A batch or an application asks for the same few schemas again and again.
+_compile_once = functools.lru_cache(maxsize=8)(_compile)
 
 
 def _take_draft(node: dict[str, Any]) -> str | None:

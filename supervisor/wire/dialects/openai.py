@@ -291,8 +291,13 @@ class OpenAI(Dialect):
         self.out.text(text)
 
     def _besides_text(self, delta: _ChatDelta) -> None:
-        self.out.refusal(delta.refusal or "")
+        if delta.refusal:
+            self.out.refusal(delta.refusal)
         self._tools(0, delta)
+        if delta.annotations or delta.context:
+            self._sources(delta)
+
+    def _sources(self, delta: _ChatDelta) -> None:
         sources = [note.get("url_citation", note) for note in objects(delta.annotations)]
         for context in objects(delta.context):
             sources += objects(context.get("citations"))
