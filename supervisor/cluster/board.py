@@ -73,6 +73,7 @@ class StoreBoard:
         self._asks: list[_Ask] = []
         self._epoch, self._version, self._numbers = "", 0, itertools.count(1)
         self._is_away = False
+        self._stale_at = math.inf
         # Whether a call is due even if nothing has changed here, and whether it must post all.
         self._is_due = self._is_whole = True
         self._touched, self._hurried = trio.Event(), trio.Event()
@@ -152,13 +153,14 @@ class StoreBoard:
             reply = await self._node.link.run(_SYNC, msgspec.msgpack.encode(request))
         except Refused as error:
             if not (self._is_away or self._node.problem):
-                logger.warning("limits go by the counts last known: %s", error)
+                logger.warning("limits go by the counts last known: %s", error.__cause__ or error)
             reply = None
         if not reply:
             self._is_whole, self._is_away = True, reply is None
             self.call_soon()
             if self._is_away:
                 self._answer([None] * len(self._asks))
+                self._forget_if_stale()
             return not self._is_away
 
         epoch, now, version, others, granted, changes = reply
@@ -166,6 +168,7 @@ class StoreBoard:
         # It is kept steady, as a hold that is posted again would count twice.
         if abs((offset := now / 1000 - trio.current_time()) - self.clock_offset) > 0.25:
             self.clock_offset = offset
+        self._stale_at = trio.current_time() + self._node.lease
         self._ledger.note_saved()
         self._learn(now, changes, others, asks, is_whole)
         self._version = version
@@ -177,6 +180,15 @@ class StoreBoard:
         self.touch()
         # Claims are left unanswered while a store that has restarted learns what is held.
         return not asks or any(granted) or bool(granted and changes)
+
+    def _forget_if_stale(self) -> None:
+        """After a lease, others' detached streams have stopped, and the rest may have ended."""
+        if trio.current_time() >= self._stale_at:
+            self._stale_at = math.inf
+            for party in self._parties:
+                for name in self._topics:
+                    party.learn(name, Others([], [], []))
+                party.review()
 
     def _changed_stakes(self) -> Iterator[tuple[str, _Posted]]:
         stakes = {name: Stake() for name, topic in self._topics.items() if self._process in topic}

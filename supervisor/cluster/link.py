@@ -25,6 +25,10 @@ _CALLS_AT_ONCE = 8
 _MESSAGES_AT_ONCE = 256
 _SENTINEL_PORT = 26379
 
+# Any client may be told these, so they do not say where the store is.
+AWAY = "cannot use the store; the daemon's log says why"
+FULL = "the store is full (maxmemory)"
+
 
 class StoreFull(Refused):
     """Unlike with any other failure, the call is known not to have run."""
@@ -48,6 +52,7 @@ class Link:
     """Calls raise `Refused`. One that fails or is cancelled may have run, or may run yet.
 
     `problem` says why the store is away. Until a `probe` succeeds, other calls then fail at once.
+    Only the `__cause__` of an error from `run` or `run_all` names the store's address.
     """
 
     def __init__(self, config: ClusterConfig, password: str | None) -> None:
@@ -76,7 +81,7 @@ class Link:
                 elif isinstance(reply, redis.exceptions.ReadOnlyError):
                     raise reply
                 elif isinstance(reply, Exception):
-                    replies[n] = self._refusal(reply)
+                    replies[n] = _for_clients(self._refusal(reply))
             return replies
 
         return await self._call(run)
@@ -96,13 +101,17 @@ class Link:
         info: Any = await self._in_thread(self._client.info)
         if int(str(info["redis_version"]).partition(".")[0]) < 7 or info.get("cluster_enabled"):
             raise ConfigError(f"cluster.url: {self.url} must be one Valkey, or Redis 7 or later")
-        if (policy := info.get("maxmemory_policy")) != "noeviction":
-            raise ConfigError(
-                f"cluster.url: {self.url} would drop streams when it is full, as its"
-                f" maxmemory-policy is {policy}; set that to noeviction"
-            )
+        if complaint := self._complaint_about(info.get("maxmemory_policy")):
+            raise ConfigError(complaint)
         # A script that was refused this would stop half-way.
         await self._in_thread(lambda: self._client.memory_usage(self.prefix))
+
+    def warning_in(self, memory: bytes) -> str | None:
+        """What is wrong with a store that answers, going by its `INFO memory`."""
+        info = dict(line.partition(":")[::2] for line in memory.decode().splitlines())
+        used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+        full = FULL if 0 < int(info["maxmemory"]) < used else None
+        return self._complaint_about(info["maxmemory_policy"]) or full
 
     async def subscribe(self, channel: str) -> None:
         """Start to listen afresh."""
@@ -137,6 +146,14 @@ class Link:
         for client in (self._client, *self._sentinels):
             client.connection_pool.disconnect()
 
+    def _complaint_about(self, policy: str) -> str | None:
+        if policy == "noeviction":
+            return None
+        return (
+            f"cluster.url: {self.url} would drop streams when it is full, as its"
+            f" maxmemory-policy is {policy}; set that to noeviction"
+        )
+
     def _close_inbox(self) -> None:
         if self._inbox is not None:
             with contextlib.suppress(redis.RedisError):
@@ -151,8 +168,11 @@ class Link:
     async def _call(self, function: Callable[[], T]) -> T:
         async with self._turns:
             if self.problem is not None:
-                raise Refused("storage", self.problem)
-            return await self._in_thread(function)
+                raise Refused("storage", AWAY)
+            try:
+                return await self._in_thread(function)
+            except Refused as error:
+                raise _for_clients(error) from error
 
     async def _in_thread(self, function: Callable[[], T]) -> T:
         try:
@@ -166,10 +186,16 @@ class Link:
         if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
             return ConfigError(f"cluster: {self.url} does not let this user in: {error}")
         if isinstance(error, redis.exceptions.OutOfMemoryError):
-            return StoreFull("storage", f"the store at {self.url} is full (maxmemory)")
+            return StoreFull("storage", FULL)
         # Sentinel's error quotes its clients, with all their settings.
         why = str(error).partition(" : ")[0]
         return Refused("storage", f"cannot use the store at {self.url}: {why}")
+
+
+def _for_clients(error: Refused) -> Refused:
+    told = StoreFull("storage", FULL) if isinstance(error, StoreFull) else Refused("storage", AWAY)
+    told.__cause__ = error
+    return told
 
 
 def _make_client(

@@ -1,6 +1,7 @@
 """One daemon's place in a cluster: its lease, its inbox, and its periodic write."""
 
 import contextlib
+import hashlib
 import itertools
 import logging
 import math
@@ -8,12 +9,13 @@ import os
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 import trio
 
-from supervisor.cluster.link import Argument, Link, Script
+from supervisor.cluster.link import AWAY, Argument, Link, Script
 from supervisor.config import ClusterConfig
 from supervisor.core.background import Flusher, open_support
 from supervisor.errors import ConfigError, Refused
@@ -30,6 +32,7 @@ _ANSWER_LIMIT = 1.0
 _SAFE_SHARE = 0.8
 
 _JOIN, _BEAT = Script("node", "join"), Script("node", "beat")
+_FORMAT = Script("node", "format_of_keys")
 _RETIRE, _FORGET = Script("node", "retire"), Script("node", "forget")
 _TELL, _ANNOUNCE = Script("node", "tell"), Script("node", "announce")
 
@@ -48,9 +51,14 @@ class Node:
     """Owns the lease. Its `name` is new each time it joins, and the store takes no write under a
     name whose lease it has ended. The lists and tables of functions are for others to add to."""
 
-    def __init__(self, link: Link, lease: float, nursery: trio.Nursery) -> None:
+    def __init__(self, link: Link, lease: float, state_dir: Path, nursery: trio.Nursery) -> None:
         self.link, self.lease, self.nursery = link, lease, nursery
         self.name = ""
+        # Unlike its name, this outlasts a restart.
+        place = os.fsencode(f"{socket.gethostname()} {state_dir.absolute()}")
+        self.seat = hashlib.sha256(place).hexdigest()[:16]
+        # What is wrong with the store, though it can be used.
+        self.warning: str | None = None
         self.secret = os.urandom(32)
         self.is_fenced = True
         # What each live node, this one too, last said of itself through its `describers`.
@@ -82,7 +90,10 @@ class Node:
 
     @property
     def problem(self) -> str | None:
-        return self.link.problem or ("this node has lost its lease" if self.is_fenced else None)
+        """In words for any client."""
+        if self.link.problem:
+            return AWAY
+        return "this node has lost its lease" if self.is_fenced else None
 
     def is_self(self, name: str) -> bool:
         """Whether `name` is, or once was, this node's."""
@@ -162,10 +173,7 @@ class Node:
         name, began = f"{self._process}/{next(self._joins)}", trio.current_time()
         found, *rest = await self.link.probe(_JOIN, name, *self._terms(), FORMAT, self.secret)
         if not rest:
-            raise ConfigError(
-                f"cluster: the keys at {self.link.url} have format {found.decode()}, and this"
-                f" version reads {FORMAT}; upgrade it. They have been left untouched"
-            )
+            raise _unreadable(self.link, found)
         self.name, self.secret, self.is_fenced = name, rest[0], False
         logger.info("joined the cluster at %s as node %s", self.link.url, name)
         self._note_beat(began, *rest[1])
@@ -188,7 +196,12 @@ class Node:
         about = {key: value for describe in self.describers for key, value in describe().items()}
         return round(self.lease * 1000), msgspec.json.encode(about)
 
-    def _note_beat(self, began: float, about: list[bytes], dead: list[bytes]) -> None:
+    def _note_beat(
+        self, began: float, about: list[bytes], dead: list[bytes], memory: bytes
+    ) -> None:
+        if (warning := self.link.warning_in(memory)) and warning != self.warning:
+            logger.error("%s", warning)
+        self.warning = warning
         self._safe.deadline = self._safe_until = began + _SAFE_SHARE * self.lease
         # After the store has been away, every lease has run out. The others get time to renew.
         self._reaps_from = min(self._reaps_from, began + self.lease)
@@ -271,7 +284,7 @@ class Node:
     def _note_unwritten(self, error: Refused) -> None:
         now = trio.current_time()
         if self._fails_since == math.inf:
-            logger.warning("a write failed, and will be made again: %s", error)
+            logger.warning("a write failed, and will be made again: %s", error.__cause__ or error)
             self._fails_since = now
         elif now > self._fails_since + self.lease:
             # Its heartbeats get through, but its streams would do better on another node.
@@ -285,12 +298,30 @@ def _call_all(hooks: list[Hook]) -> None:
         hook()
 
 
+def _unreadable(link: Link, found: bytes) -> ConfigError:
+    return ConfigError(
+        f"cluster: the keys at {link.url} have format {found.decode()}, and this"
+        f" version reads {FORMAT}; upgrade it. They have been left untouched"
+    )
+
+
+async def check_store(config: ClusterConfig, password: str | None) -> None:
+    """Raises as `open_node` would, and writes nothing."""
+    with contextlib.closing(Link(config, password)) as link:
+        await link.check()
+        await link.subscribe("check")
+        if (found := await link.probe(_FORMAT)) not in (None, b"%d" % FORMAT):
+            raise _unreadable(link, found)
+
+
 @contextlib.asynccontextmanager
-async def open_node(config: ClusterConfig, password: str | None) -> AsyncIterator[Node]:
+async def open_node(
+    config: ClusterConfig, password: str | None, state_dir: Path
+) -> AsyncIterator[Node]:
     """Raises `Refused` if the store is away, and `ConfigError` if it is not one to use."""
     with contextlib.closing(Link(config, password)) as link:
         async with open_support() as nursery:
-            node = Node(link, config.lease, nursery)
+            node = Node(link, config.lease, state_dir, nursery)
             await node.start()
             try:
                 yield node

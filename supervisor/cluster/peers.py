@@ -166,6 +166,10 @@ class ClusterPeers:
             "cancel": supervisor.cancel,
         }
 
+    @property
+    def trouble(self) -> str | None:
+        return self._node.link.problem or self._node.problem or self._node.warning
+
     @contextlib.contextmanager
     def follow(self, stream: Record, after: int) -> Iterator[_Follower]:
         if not stream.kept:
@@ -214,15 +218,17 @@ class ClusterPeers:
             stream.id in self._supervisor.ids or stream.id in self._writer.held
         ):
             return
-        with trio.move_on_after(3 * node.lease):
-            # The store notes the cancel, for whichever node takes over if this one is dead.
-            while found := await node.link.run(_CANCEL, stream.id):
+        # The store notes the cancel, for whichever node takes over if this one is dead.
+        found = await node.link.run(_CANCEL, stream.id)
+        with trio.move_on_after(3 * node.lease), contextlib.suppress(Refused):
+            while found:
                 has_ended, holder = found
                 if has_ended:
                     return
                 if holder is None:
                     self._queue.claim(stream.id)
                 await trio.sleep(pause := min(2 * pause, 0.25))
+                found = await node.link.run(_CANCEL, stream.id)
             await node.ask_others("cancel", stream.id)
             return
         raise Refused("storage", "the cancel is noted, but the stream's node has not confirmed it")

@@ -5,8 +5,8 @@ and its scheduler has them take turns, wait and fall back, as it does on its own
 """
 
 import contextlib
-import hashlib
 import logging
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -18,6 +18,7 @@ from supervisor.chunks import Chunk, End, replace
 from supervisor.cluster.link import Script, StoreFull
 from supervisor.cluster.node import RETRY_INTERVAL, Node
 from supervisor.cluster.records import decode_record, read_page
+from supervisor.cluster.rollout import Origin, Rollout
 from supervisor.cluster.writer import ClusterWriter, Holding
 from supervisor.core import tracing
 from supervisor.core.memory import Shares
@@ -31,7 +32,7 @@ from supervisor.wire.failures import Failure
 logger = logging.getLogger("supervisor.cluster")
 
 _ACCEPT = Script("streams", "accept", needs_room=True)
-_RELEASE = Script("streams", "release")
+_RELEASE, _DEFER = Script("streams", "release"), Script("streams", "defer")
 
 # How many streams of a line a node holds beyond those that it runs, and claims at once in all.
 _AHEAD = 4
@@ -60,8 +61,7 @@ class SharedQueue:
         # Each with its line.
         self._adopting: dict[str, str | None] = {}
         self._wanted: set[str] = set()
-        # Lines that this node's config could not serve, which it leaves alone until its next beat.
-        self._unfit: set[str] = set()
+        self._rollout = Rollout(node, supervisor)
         self._has_more = True
         self._beats = 0
         node.describers.append(self._describe)
@@ -80,6 +80,7 @@ class SharedQueue:
         holding, name = Holding(record), node.name
         if record.kept:
             holding.line, holding.request = f"{record.owner}\n{stream.upstream}", stream.request
+            holding.origin = msgspec.json.encode(self._rollout.own)
         self._accepting.add(record.id)
         try:
             # Were this cut short, the store might count on this node for a stream that it forgot.
@@ -124,17 +125,17 @@ class SharedQueue:
             return None
         ids, self._wanted = list(self._wanted), set()
         most = _AT_ONCE if may_claim and not self._should_leave_to_others() else 0
-        held = self._count_waiting() | Counter(dict.fromkeys(self._unfit, _AHEAD))
+        held = self._count_waiting() | Counter(dict.fromkeys(self._rollout.unfit, _AHEAD))
         due = max(0, _AT_ONCE - len(self._adopting)) if may_claim else 0
         return {"ids": ids, "due": due, "most": min(most, due), "ahead": _AHEAD, "held": held}
 
     def note_claims(self, claims: list[Any], has_more: bool) -> None:
         self._has_more = has_more
-        for id, request, record, seq, line, cancelled, trace in claims:
+        for id, request, record, seq, line, cancelled, trace, origin in claims:
             if id.decode() in self._adopting:
                 continue
             holding = Holding(decode_record(record), line and line.decode(), request)
-            holding.is_known, holding.seq = True, int(seq)
+            holding.is_known, holding.seq, holding.origin = True, int(seq), origin or b""
             self._adopting[id.decode()] = holding.line
             self._node.nursery.start_soon(self._adopt, holding, bool(cancelled), trace)
 
@@ -150,8 +151,7 @@ class SharedQueue:
             new |= {"most": limits.queue - 1, "most_bytes": max(0, most_bytes - size)}
         if holding.line and holding.request:
             new["may_stay"] = self._may_keep(holding.line, waits)
-            patience = msgspec.json.decode(holding.request, type=_Terms).timeouts.get("queue")
-            if isinstance(patience, float):
+            if (patience := _patience_of(holding.request)) < math.inf:
                 new["due"] = repr(record.created + patience)
             if caller := tracing.caller.get():
                 new["trace"] = msgspec.json.encode(caller).decode()
@@ -193,13 +193,11 @@ class SharedQueue:
         return counts
 
     def _describe(self) -> dict[str, Any]:
-        supervisor, config = self._supervisor, self._supervisor.config
-        names = [sorted(table) for table in (config.upstreams, config.keys, config.sinks)]
+        supervisor = self._supervisor
         return {
             "running": supervisor.memory.running,
             "draining": supervisor.draining,
             "has_room": self._has_room(),
-            "names": hashlib.sha256(msgspec.json.encode(names)).hexdigest()[:16],
         }
 
     def _has_room(self) -> bool:
@@ -209,7 +207,7 @@ class SharedQueue:
 
     def _others(self) -> list[dict[str, Any]]:
         peers = self._node.peers.items()
-        return [about for name, about in peers if name != self._node.name and "names" in about]
+        return [about for name, about in peers if name != self._node.name and "running" in about]
 
     def _others_with_room(self) -> list[dict[str, Any]]:
         return [other for other in self._others() if other["has_room"]]
@@ -229,7 +227,6 @@ class SharedQueue:
             progress = self._supervisor.progress(id)
             if progress and progress.status.waiting_for in ("slot", "memory"):
                 self._supervisor.withdraw(id)
-        self._unfit.clear()
         self._look()
 
     async def _release(self, name: str) -> None:
@@ -267,7 +264,11 @@ class SharedQueue:
         if (earlier := await self._read_earlier(holding)) is None:
             return None
         tracing.note_caller(msgspec.json.decode(trace) if trace else {})
+        rollout = self._rollout
+        origin = msgspec.json.decode(holding.origin, type=Origin) if holding.origin else rollout.own
         try:
+            if missing := rollout.missing_sinks(origin):
+                raise Refused("bad_request", f"there is no default sink named {min(missing)!r}")
             async with supervisor.start_detached(
                 stored_request(holding.request),
                 record.owner,
@@ -286,16 +287,29 @@ class SharedQueue:
         except Refused as error:
             if is_cancelled:
                 return unrun_end(record, seq + 1)
-            own = self._describe()["names"]
-            if error.code == "draining" or any(own != other["names"] for other in self._others()):
-                # While a new config is being rolled out, another node may know what it needs.
-                self._unfit.add(holding.line)
-                await trio.sleep(RETRY_INTERVAL)
-                return None
-            if error.code == "invalid_token":
-                return unrun_end(record, seq + 1, "cancelled", "revoked", error.message)
-            return interrupted_end(record, seq + 1, f"no node can run this stream now: {error}")
+            if error.code != "draining":
+                return await self._pass_on(holding, origin, error)
+            await trio.sleep(RETRY_INTERVAL)
         return None
+
+    async def _pass_on(self, holding: Holding, origin: Origin, error: Refused) -> End | None:
+        """Leave a stream to a node with another config, or give the end that it must have."""
+        record, seq, node = holding.record, holding.seq + 1, self._node
+        assert holding.line is not None and holding.request is not None
+        is_revoked, why = error.code == "invalid_token", error.message
+        if line := self._rollout.next_line(holding.line, origin):
+            patience = _patience_of(holding.request)
+            if record.state == "queued" and time.time() >= record.created + patience:
+                return unrun_end(record, seq, "timed_out", "queue", "no node took it in time")
+            with contextlib.suppress(Refused):
+                await node.link.run(_DEFER, node.name, record.id, line)
+            return None
+        if not self._rollout.is_replaced(origin):
+            why = f"no node has {record.owner}" if is_revoked else why
+            why = f"the node that accepted it was away for retry.max_outage, and {why}"
+        elif is_revoked:
+            return unrun_end(record, seq, "cancelled", "revoked", why)
+        return interrupted_end(record, seq, f"no node can run this stream now: {why}")
 
     async def _read_earlier(self, holding: Holding) -> list[Chunk] | None:
         chunks: list[Chunk] = []
@@ -307,6 +321,11 @@ class SharedQueue:
                 chunks += page.chunks
             return chunks
         return None
+
+
+def _patience_of(request: bytes) -> float:
+    patience = msgspec.json.decode(request, type=_Terms).timeouts.get("queue")
+    return patience if isinstance(patience, float) else math.inf
 
 
 def _shares(flat: list[bytes]) -> Shares:

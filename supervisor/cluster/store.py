@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ import trio
 from supervisor.chunks import Chunk, End, replace
 from supervisor.cluster.ledger import SharedLedger
 from supervisor.cluster.link import Script
+from supervisor.cluster.links import SharedLinks
 from supervisor.cluster.node import Node, open_node
 from supervisor.cluster.peers import ClusterPeers
 from supervisor.cluster.queue import SharedQueue
@@ -38,6 +40,7 @@ class ClusterStore:
 
     def __init__(self, node: Node, config: JournalConfig) -> None:
         self.ledger = SharedLedger(node)
+        self.links = SharedLinks(node)
         self.peers: ClusterPeers
         self._queue: SharedQueue
         self._node, self._link = node, node.link
@@ -157,7 +160,7 @@ class ClusterStore:
 
 @contextlib.asynccontextmanager
 async def open_cluster_store(
-    cluster: ClusterConfig, password: str | None, config: JournalConfig
+    cluster: ClusterConfig, password: str | None, config: JournalConfig, state_dir: Path
 ) -> AsyncIterator[ClusterStore]:
-    async with open_node(cluster, password) as node:
+    async with open_node(cluster, password, state_dir) as node:
         yield ClusterStore(node, config)

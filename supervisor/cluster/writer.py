@@ -59,6 +59,8 @@ class Holding:
     request: bytes | None = None
     cursor: Cursor | None = None
     end: End | None = None
+    # Of one with a `line`: the `Origin` that accepted it, in JSON.
+    origin: bytes = b""
     # Whether the store knows of it, and the last `seq` that it has.
     is_known: bool = False
     seq: int = 0
@@ -75,6 +77,7 @@ class Holding:
             "created": repr(record.created),
             "key": record.idempotency_key,
             "line": self.line,
+            "origin": self.origin.decode() or None,
             "request": self.request and self.request.decode(),
         }
         return {name: value for name, value in fields.items() if value is not None}

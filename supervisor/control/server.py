@@ -61,7 +61,9 @@ class ControlServer:
 
     def problems(self) -> list[str]:
         shortage = None if self._reserve.refill() else _NO_DESCRIPTORS
-        return [problem for problem in (shortage, self.service.store.problem) if problem]
+        store = self.service.store
+        trouble = store.peers.trouble if store.peers else store.problem
+        return [problem for problem in (shortage, trouble) if problem]
 
     def check_descriptors(self) -> None:
         if not self._reserve.refill():

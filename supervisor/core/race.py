@@ -147,6 +147,11 @@ class Race:
             self._runner, self._attempts = None, []
         return failure
 
+    def count_earlier(self, size: int) -> None:
+        """The log holds so many bytes from another daemon's attempts."""
+        self._earlier_resident += size
+        self._log.count(self._plan.extra_size + self._earlier_resident)
+
     async def _check(self, attempt: Attempt, runner: Runner) -> Failure | None:
         """Hold the answer, with all that it continues, to the schema. Only `total` runs."""
         if not self._plan.checks_schema or attempt.reply.finish_reason != "stop":

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Literal
 
@@ -114,6 +115,8 @@ class StreamTask:
         self._place.accepted = self._recovery.accepted = self._recovery.accepted - waited
         self._was_interrupted = was_interrupted
         self.log.items += earlier
+        if earlier:
+            self._race.count_earlier(sum(map(_size_of, earlier)))
         self._earlier_attempts = sum(type(chunk) is Retry for chunk in earlier)
 
     async def admit(self, limits: "SharedLimits") -> None:
@@ -511,3 +514,9 @@ class StreamTask:
 
 def _finite(seconds: float) -> float | None:
     return seconds if seconds < math.inf else None
+
+
+def _size_of(chunk: Chunk) -> int:
+    """Of a chunk that was read from a store, and shares nothing with a reply."""
+    text = getattr(chunk, "text", None)
+    return len(msgspec.json.encode(chunk)) if text is None else sys.getsizeof(text)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import socket
 from collections.abc import Iterator
 from typing import get_args
@@ -193,14 +194,10 @@ def _scheduling(upstreams: dict[str, UpstreamStatus]) -> list[Metric]:
 class Door:
     """Lets nobody in until `admit`."""
 
-    def __init__(self, service: StreamService, listener: socket.socket, url_secret: bytes) -> None:
+    def __init__(self, service: StreamService, listener: socket.socket) -> None:
         self._listener = listener
-        self._gateway = Gateway(
-            service,
-            Access(),
-            StreamSecrets(url_secret),
-            Metrics(service).render,
-        )
+        self._secrets = StreamSecrets(os.urandom(32))
+        self._gateway = Gateway(service, Access(), self._secrets, Metrics(service).render)
         self._server = HttpServer(self._gateway.answer, service.clients)
 
     @property
@@ -208,7 +205,10 @@ class Door:
         host, port = self._listener.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-    def admit(self, http: HttpConfig, callers: dict[str, Caller], marks: dict[str, str]) -> None:
+    def admit(
+        self, http: HttpConfig, callers: dict[str, Caller], url_key: bytes, marks: dict[str, str]
+    ) -> None:
+        self._secrets.key = url_key
         self._gateway.access = Access(
             callers=callers, marks=marks, origins=frozenset(http.cors_origins)
         )
@@ -218,6 +218,9 @@ class Door:
 
     async def hand_over(self) -> None:
         await self._server.hand_over()
+
+    def stop_listening(self) -> None:
+        self._server.stop_listening()
 
     def stop(self) -> None:
         self._server.stop()

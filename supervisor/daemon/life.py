@@ -1,7 +1,6 @@
 """The daemon's life: start, serve, reload, drain."""
 
 import contextlib
-import hmac
 import logging
 import signal
 import socket
@@ -22,7 +21,7 @@ from supervisor.core.supervisor import Supervisor
 from supervisor.core.tracing import Tracer, applications_tracer
 from supervisor.daemon.cluster_settings import check_cluster, check_journal
 from supervisor.daemon.http_settings import check_http
-from supervisor.daemon.marks import shared_marks, update_marks
+from supervisor.daemon.marks import update_marks
 from supervisor.daemon.systemd import Notifier
 from supervisor.daemon.trace_settings import TraceSettings
 from supervisor.errors import ConfigError, Refused
@@ -30,7 +29,6 @@ from supervisor.journal.journal import Journal, open_journal
 from supervisor.locations import lasting_key
 from supervisor.opening import open_supervisor
 from supervisor.service.callers import owner_of
-from supervisor.service.store import Store
 from supervisor.service.streams import StreamService
 
 if TYPE_CHECKING:
@@ -93,7 +91,9 @@ async def serve(launch: Launch) -> None:
 
 
 class Daemon:
-    def __init__(self, launch: Launch, supervisor: Supervisor, store: Store) -> None:
+    def __init__(
+        self, launch: Launch, supervisor: Supervisor, store: "Journal | ClusterStore"
+    ) -> None:
         self._launch = launch
         self._supervisor = supervisor
         self._store = store
@@ -101,6 +101,8 @@ class Daemon:
         self.service = StreamService(supervisor, store)
         self.control = ControlServer(self.service, launch.config_path, self.reload)
         self.http = _open_door(launch, self.service)
+        has_own_key = self.http and launch.config.cluster is None
+        self._url_key = lasting_key(launch.state_dir / "http.key") if has_own_key else b""
 
     def status(self) -> str:
         statistics = self._supervisor.statistics(limit=0)
@@ -114,13 +116,17 @@ class Daemon:
         await self._supervisor.reconfigure(config)
         self._store.configure(config.journal)
         self.service.accounts.configure(config)
-        if self._launch.config.cluster is None:
-            marks = update_marks(self._launch.state_dir / "http.marks", map(owner_of, config.keys))
+        owners, state_dir = map(owner_of, config.keys), self._launch.state_dir
+
+        def admit(key: bytes, marks: dict[str, str]) -> None:
+            if self.http:
+                # Without its table, the door listens until a restart, and lets nobody in.
+                self.http.admit(config.http or HttpConfig(), callers, key, marks)
+
+        if isinstance(self._store, Journal):
+            admit(self._url_key, update_marks(state_dir / "http.marks", owners))
         else:
-            marks = shared_marks(self._store.secret, callers)
-        if self.http:
-            # Without its table, the door listens until a restart, and lets nobody in.
-            self.http.admit(config.http or HttpConfig(), callers, marks)
+            await self._store.links.configure(owners, admit)
 
     async def reload(self) -> list[str]:
         """Read the config again, and name the changed settings that need a restart."""
@@ -161,6 +167,8 @@ class Daemon:
         supervisor, seconds = self._supervisor, self._supervisor.config.daemon.drain
         if self.http is not None and self._launch.is_http_shared:
             await self.http.hand_over()
+        elif self.http is not None and self._store.peers:
+            self.http.stop_listening()
         supervisor.draining = True
         self._store.set_aside(running_too=False)
         logger.info("draining for up to %g s; signal again to stop at once", seconds)
@@ -185,11 +193,7 @@ def _open_door(launch: Launch, streams: StreamService) -> "Door | None":
     # Here, as it needs the optional extra.
     from supervisor.daemon.door import Door
 
-    if launch.config.cluster is None:
-        secret = lasting_key(launch.state_dir / "http.key")
-    else:
-        secret = hmac.digest(streams.store.secret, b"events_url", "sha256")
-    return Door(streams, launch.http_listener, secret)
+    return Door(streams, launch.http_listener)
 
 
 def _open_store(
@@ -203,7 +207,7 @@ def _open_store(
     # Here, as it needs the optional extra.
     from supervisor.cluster.store import open_cluster_store
 
-    return open_cluster_store(config.cluster, password, config.journal)
+    return open_cluster_store(config.cluster, password, config.journal, state_dir)
 
 
 def _open_tracer(settings: TraceSettings | None) -> contextlib.AbstractAsyncContextManager[Tracer]:

@@ -1,13 +1,12 @@
 """Telling a key from an earlier one of the same name, across reloads and restarts."""
 
-import hmac
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from supervisor.locations import sync_directory
-from supervisor.service.callers import Caller, hash_of
+from supervisor.service.callers import hash_of
 
 logger = logging.getLogger("supervisor.daemon")
 
@@ -35,11 +34,3 @@ def update_marks(directory: Path, owners: Iterable[str]) -> dict[str, str]:
         # Removing a key must work whatever the state of the disk.
         logger.error("cannot update %s: %s; events URLs may not last", directory, error.strerror)
     return marks
-
-
-def shared_marks(secret: bytes, callers: Mapping[str, Caller]) -> dict[str, str]:
-    """For a cluster, whose nodes reload one by one: each word goes with its owner's token."""
-    return {
-        caller.owner: hmac.digest(secret, f"mark {hashed}".encode(), "sha256")[:8].hex()
-        for hashed, caller in callers.items()
-    }

@@ -48,7 +48,7 @@ class Access:
         }
 
 
-@attrs.frozen
+@attrs.define
 class StreamSecrets:
     """Derived from a stream's id, so that none has to be stored.
 
@@ -56,7 +56,7 @@ class StreamSecrets:
     ends in the mark of the key that was given it, and goes with that key.
     """
 
-    _key: bytes = attrs.field(repr=False)
+    key: bytes = attrs.field(repr=False)
 
     def of(self, id: str, owner: str, access: Access) -> str:
         return self._sign(id, access.marks.get(owner, "-") if owner.startswith(KEY_PREFIX) else "")
@@ -67,5 +67,5 @@ class StreamSecrets:
         return is_ours and (not mark or mark in access.marks.values())
 
     def _sign(self, id: str, mark: str) -> str:
-        key = hmac.digest(self._key, f"mark {mark}".encode(), "sha256") if mark else self._key
+        key = hmac.digest(self.key, f"mark {mark}".encode(), "sha256") if mark else self.key
         return hmac.digest(key, id.encode(), "sha256").hex()[:_DIGEST_DIGITS] + mark

@@ -44,6 +44,7 @@ class HttpServer:
         self._answer = answer
         self._clients = clients
         self._accepting = trio.CancelScope()
+        self._refuses = False
         self._closing = trio.Event()
         self._stopped = trio.Event()
         self._idle = IdleConnections(clients)
@@ -61,6 +62,8 @@ class HttpServer:
                         complaint="HTTP clients have to wait: out of file descriptors",
                         is_shared=is_shared,
                     )
+                if self._refuses:
+                    listener.close()
                 await self._closing.wait()
                 self._idle.close(idle_for=0)
                 await self._stopped.wait()
@@ -71,6 +74,11 @@ class HttpServer:
         self._accepting.cancel()
         await trio.sleep(_HAND_OVER)
         self._closing.set()
+
+    def stop_listening(self) -> None:
+        """Refuse connections, which a load balancer can safely make to another node instead."""
+        self._refuses = True
+        self._accepting.cancel()
 
     def stop(self) -> None:
         self._accepting.cancel()

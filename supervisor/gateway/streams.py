@@ -51,7 +51,12 @@ class Streams:
         last = exchange.headers.get("last-event-id") or "0"
         if not (after := re.fullmatch(r"([0-9]{1,18})(-end)?", last)):
             raise BadRequest("Last-Event-ID: expected the id of an event")
-        admitted_by, stream = self._access(), await self._find(exchange, id)
+        try:
+            admitted_by, stream = self._access(), await self._find(exchange, id)
+        except Refused as error:
+            if error.code != "storage":
+                raise
+            return await _close_early(exchange, error)
 
         def render(batch: list[Chunk]) -> bytes:
             nonlocal admitted_by
@@ -63,14 +68,13 @@ class Streams:
 
         if stream.end is not None and last == _event_id(stream.end):
             await exchange.reply_empty()
-            return
+            return None
         try:
             with self._service.follow(stream, int(after[1])) as chunks:
                 await exchange.write(b"retry: 1000\n\n")
                 await exchange.relay(chunks, render, lambda: render([]) + SSE_COMMENT)
         except Refused as error:
-            # `EventSource` gives up at an error status, but returns after an early close.
-            await exchange.write(b"retry: 1000\n: %b\n\n" % error.code.encode())
+            await _close_early(exchange, error)
 
     async def cancel(self, exchange: Exchange, id: str) -> None:
         await self._service.cancel(await self._find(exchange, id))
@@ -93,6 +97,11 @@ class Streams:
             return self._secrets.opens(stream.id, exchange.parameter("secret"), access)
         caller = access.identify(exchange)
         return caller is not None and caller.viewer in (None, stream.owner)
+
+
+async def _close_early(exchange: Exchange, error: Refused) -> None:
+    """`EventSource` gives up at an error status, but returns after an early close."""
+    await exchange.write(b"retry: 1000\n: %b\n\n" % error.code.encode())
 
 
 def _event(chunk: Chunk) -> bytes:

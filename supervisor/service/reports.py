@@ -75,16 +75,18 @@ class Reports(msgspec.Struct, frozen=True):
         found = supervisor.statistics(limit=query.limit, owner=self._viewer, search=query.search)
         await trio.lowlevel.checkpoint()
         nodes: Sequence[NodeStatus] = ()
+        # A key may be an outsider's.
+        is_outsider = self._viewer is not None and self._viewer.startswith(KEY_PREFIX)
         if peers := self._service.store.peers:
             found, nodes = await peers.statistics(found, query.limit, self._viewer, query.search)
+        problem = peers.trouble if peers and not is_outsider else self._service.store.problem
         return {
             "type": "status",
             "owner": self._owner,
             "admin": self._viewer is None,
             "draining": supervisor.draining,
-            "problems": [problem] if (problem := self._service.store.problem) else [],
-            # A key may be an outsider's.
-            "nodes": () if self._viewer and self._viewer.startswith(KEY_PREFIX) else nodes,
+            "problems": [problem] if problem else [],
+            "nodes": () if is_outsider else nodes,
             **attrs.asdict(found, recurse=False),
         }
 

@@ -143,6 +143,10 @@ class NodeStatus(msgspec.Struct, frozen=True, kw_only=True):
 class Peers(Protocol):
     """The live streams of all the daemons that share a store, and those that wait for any."""
 
+    @property
+    def trouble(self) -> str | None:
+        """What is wrong with the store, even if it can be used. This may give its address."""
+
     def follow(self, stream: Record, after: int) -> contextlib.AbstractContextManager[Feed]:
         """Of a kept stream, it gives only what the store has, so that no `seq` is given twice."""
 

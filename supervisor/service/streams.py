@@ -153,10 +153,11 @@ class StreamService:
 
     async def cancel(self, stream: Record) -> None:
         """Return once its socket is closed, and no later daemon would run it."""
-        await self.supervisor.cancel(stream.id)
         if (peers := self.store.peers) and stream.end is None:
+            # First, as another node would run it again if the store had no note of this.
             await peers.cancel(stream)
-        elif stream.state == "queued" and stream.detached:
+        await self.supervisor.cancel(stream.id)
+        if not peers and stream.state == "queued" and stream.detached:
             await self.supervisor.wait_until_over(stream.id)
             if (stream := await self.find(stream.id, None)).end is None:
                 await self.store.cancel_queued(stream)

@@ -6,6 +6,7 @@ import signal
 import time
 import types
 from collections import Counter
+from pathlib import Path
 
 import attrs
 import pytest
@@ -76,7 +77,7 @@ def members(valkey, nursery):
         wire = await TappedWire(valkey).serve(nursery)
         settings = ClusterConfig(url=wire.url, lease=lease)
         async with (
-            open_node(settings, None) as node,
+            open_node(settings, None, Path()) as node,
             open_supervisor(config, transport=mock) as supervisor,
         ):
             ledger = SharedLedger(node)

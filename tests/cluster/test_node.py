@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.cli.running import streamsup
 from tests.daemon.scripted import refused_start
 from tests.harness.daemon import eventually
 
@@ -47,3 +48,13 @@ async def test_a_store_that_is_not_fit_is_refused(cluster, command, complaint):
     )
     status, said = await refused_start(daemon)
     assert status == 2 and complaint in said and PASSWORD not in said
+    checked = await streamsup("check", "--config", daemon.config)
+    assert checked.status == 2 and complaint in checked.err and PASSWORD not in checked.err
+
+
+async def test_a_store_that_becomes_unfit_is_reported(cluster, mock):
+    [node] = await cluster.start(1, mock.url, lease=2)
+    for setting, complaint in ("maxmemory 1", "is full"), ("maxmemory-policy volatile-lru", "drop"):
+        await cluster.valkey.command("CONFIG", "SET", *setting.split())
+        await eventually(lambda complaint=complaint: complaint in node.log)
+        assert complaint in (await node.ask(op="status"))["problems"][0]

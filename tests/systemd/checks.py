@@ -224,6 +224,8 @@ def test_nodes(machine):
     settings += "lease = 30\n"
     machine.write(CONFIG, settings)
     machine.run(store, "ann")
+    machine.run("test -s /etc/streamsup/door.key; echo t >/etc/streamsup/door.key")
+    assert machine.attempt("cat /etc/streamsup/door.key", "ann")[0] != 0
     edit(machine, "streamsup@.service", drop_in)
     machine.run(commands, "ann")
     assert "redis-server.service" in show(machine, "streamsup@1", "After")
@@ -272,6 +274,10 @@ def test_nodes(machine):
     machine.write(CONFIG, settings)
     machine.run("systemctl start streamsup@2")
     assert machine.run(CHAT).endswith(" 200")
+
+    machine.run(re.search(r"`(sudo systemctl stop 'streamsup@.*?)`", MANUAL)[1], "ann")
+    assert machine.attempt("streamsup ps --socket /run/streamsup@2.sock", "ann")[0] == 69
+    assert show(machine, "streamsup@2", "ActiveState") == "inactive"
 
 
 def test_a_service_for_one_user(machine):

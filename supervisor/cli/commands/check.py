@@ -19,7 +19,7 @@ from supervisor import locations
 from supervisor.cli import exits, options, wording
 from supervisor.cli.outcomes import outcome_of, probe_fields
 from supervisor.cli.terminal import note, one_line, print_json, print_text
-from supervisor.config import Config, load_config, public_url
+from supervisor.config import ClusterConfig, Config, load_config, public_url
 from supervisor.core.endpoint import Endpoint, Endpoints
 from supervisor.daemon.cluster_settings import check_cluster, check_journal
 from supervisor.daemon.http_settings import check_http
@@ -95,7 +95,15 @@ def _tests(config: Config, socket: Path | None) -> Iterator[Callable[[], object]
             yield partial(_check_writable, f"sinks.{name}", state_dir / sink.path, directory=False)
     yield partial(check_http, config)
     if config.cluster:
-        yield partial(check_cluster, config.cluster)
+        yield partial(_check_store, config.cluster)
+
+
+def _check_store(cluster: ClusterConfig) -> None:
+    password = check_cluster(cluster)
+    # Here, as it needs the optional extra.
+    from supervisor.cluster.node import check_store
+
+    trio.run(check_store, cluster, password)
 
 
 def _check_traces() -> None:

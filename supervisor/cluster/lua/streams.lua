@@ -31,7 +31,7 @@ end
 
 local function create(id, new)
   set(id, 'owner', new.owner, 'created', new.created, 'seq', 0, 'n', call('INCR', P .. 'n'))
-  for _, name in ipairs({'line', 'due', 'key', 'trace'}) do
+  for _, name in ipairs({'line', 'origin', 'due', 'key', 'trace'}) do
     if new[name] then set(id, name, new[name]) end
   end
   if new.key then call('HSETNX', P .. 'keys:' .. new.owner, new.key, id) end
@@ -68,11 +68,12 @@ local function take(id, node)
 end
 
 -- One that has been sent, or cannot be run elsewhere, does not wait for its turn to be seen to.
-local function let_go(id)
+local function let_go(id, is_deferred)
   local holder, line, created, due, sent, cancelled =
     get(id, 'node', 'line', 'created', 'due', 'sent', 'cancelled')
   if holder then call('SREM', P .. 'own:' .. holder, id) end
   unset(id, 'node')
+  if is_deferred and sent == '1' then sent, due = false, false end
   local is_urgent = sent == '1' or cancelled or not line
   if is_urgent or due then call('ZADD', P .. 'due', is_urgent and 0 or due, id) end
   if line then
@@ -83,6 +84,13 @@ local function let_go(id)
   return true
 end
 
+-- For a stream that this node cannot run.
+local function defer(node, id, line)
+  if get(id, 'node') ~= node then return end
+  set(id, 'line', line)
+  if let_go(id, true) then tell_all('work', '') end
+end
+
 local function claim(node, wish)
   local found, size = {}, 0
   local function has_room() return #found < wish.most and size < CLAIM_BYTES end
@@ -90,7 +98,7 @@ local function claim(node, wish)
     take(id, node)
     local request = call('GET', P .. 'r:' .. id)
     size = size + #(request or '')
-    found[#found + 1] = {id, request, get(id, 'record', 'seq', 'line', 'cancelled', 'trace')}
+    found[#found + 1] = {id, request, get(id, 'record', 'seq', 'line', 'cancelled', 'trace', 'origin')}
   end
   for _, id in ipairs(wish.ids) do
     local owner, holder, ended = get(id, 'owner', 'node', 'ended_by')
@@ -161,7 +169,7 @@ local function finish(id, node, record)
   local owner, created, n = get(id, 'owner', 'created', 'n')
   count_waiting(id, false)
   call('SREM', P .. 'own:' .. node, id)
-  unset(id, 'node', 'line', 'due', 'sent', 'trace', 'watchers', 'cancelled')
+  unset(id, 'node', 'line', 'origin', 'due', 'sent', 'trace', 'watchers', 'cancelled')
   set(id, 'ended_by', process_of(node), 'size', #record + RECORD_BYTES)
   call('HINCRBY', P .. 'bytes', 'records', #record + RECORD_BYTES)
   index('ZADD', 'ended', owner, n, id)
