@@ -82,6 +82,8 @@ class Timeouts:
 
     def chosen(self) -> dict[str, float]:
         """The limits that are set here, by clock."""
+        if self is _NO_TIMEOUTS:
+            return {}
         return {name: limit for name in CLOCKS if (limit := getattr(self, name)) is not None}
 
     def over(self, base: Self) -> Self:
@@ -96,6 +98,7 @@ class Timeouts:
 
 
 CLOCKS = tuple(attrs.fields_dict(Timeouts))
+_NO_TIMEOUTS = Timeouts()
 
 DEFAULT_TIMEOUTS = Timeouts(
     queue=600, connect=10, first_token="off", idle=300, stall="off", think=600, total=3600
@@ -310,7 +313,7 @@ class Request(Generic[Value]):
     model: str | None = attrs.field(default=None, converter=_label)
     fallback: Sequence[str] | None = attrs.field(default=None, converter=names)
     params: dict[str, Any] = attrs.field(factory=dict, converter=check_params)
-    timeouts: Timeouts = Timeouts()
+    timeouts: Timeouts = _NO_TIMEOUTS
     repetition: int | Literal["off"] | None = attrs.field(default=None, converter=parse_repetition)
     recover: Recover | None = None
     max_outage: float | None = attrs.field(default=None, converter=parse_wait)
@@ -360,7 +363,9 @@ class Request(Generic[Value]):
         }
         if self.sinks:
             fields["sinks"] = [name for name in self.sinks if isinstance(name, str)]
-        return fields | {"timeouts": limits} if (limits := self.timeouts.to_json()) else fields
+        if self.timeouts is not _NO_TIMEOUTS and (limits := self.timeouts.to_json()):
+            fields["timeouts"] = limits
+        return fields
 
 
 class RequestFields(TypedDict, Generic[Value], total=False):

@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any, NamedTuple
 
-import attrs
 import httpx
 import msgspec
 import trio
@@ -26,7 +25,7 @@ async def count_tokens(request: PreparedRequest, transport: httpx.AsyncBaseTrans
     """Many servers imitate a vendor's API and leave out its counting, so a failure is no error."""
     if asking := counting_request(request.endpoint.upstream.dialect, request.url, request.body):
         url, body = asking
-        asked = attrs.evolve(request, url=url, body=msgspec.json.encode(body))
+        asked = msgspec.structs.replace(request, url=url, body=msgspec.json.encode(body))
         reply = bytearray()
 
         def collect(data: bytes, is_last: bool) -> bool:

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
-import attrs
 import msgspec
 import trio
 from msgspec.structs import replace
@@ -173,8 +172,11 @@ class Plan:
 
     def expected_cost(self) -> float:
         """Of an attempt with a fairly long answer, at the dearest upstream that it may go to."""
-        tokens, names = self._prepared[self.first].guessed_tokens, (*self.route, self.handover)
-        return max([cost_of(self.tariff_at(n), tokens, _RESERVED_TOKENS) for n in names if n])
+        first = self._prepared[self.first]
+        most = cost_of(first.tariff, first.guessed_tokens, _RESERVED_TOKENS)
+        for name in filter(None, (*self.route[1:], self.handover)):
+            most = max(most, cost_of(self.tariff_at(name), first.guessed_tokens, _RESERVED_TOKENS))
+        return most
 
     async def prepare(
         self,
@@ -207,7 +209,7 @@ class Plan:
         else:
             known = self._translate(request, endpoint, prefill)
         if self._is_trimmed or name != self.first:
-            known = attrs.evolve(known, body=_trimmed(known.body))
+            known = msgspec.structs.replace(known, body=_trimmed(known.body))
         self._prepared[name] = known
         if name != self.first:
             self.extra_size = sum(len(r.body) for n, r in self._prepared.items() if n != self.first)
@@ -233,7 +235,7 @@ class Plan:
         if self.tap:
             self.tap.request = self.encoded
         first = self._prepared[self.first]
-        self._prepared[self.first] = attrs.evolve(first, body=_trimmed(first.body))
+        self._prepared[self.first] = msgspec.structs.replace(first, body=_trimmed(first.body))
 
     def redact(self, text: str) -> str:
         return redact(text, {self._key or ""}.union(*self._secrets))
@@ -253,16 +255,13 @@ class Plan:
         Every retry, hand-over and hedge goes to one of `route` or to `handover`.
         """
         first = self.tariff_at(self.first)
-
-        def is_allowed(name: str) -> bool:
+        for name in (*self.route, self.handover) if self.handover else self.route:
             tariff = first if name == self.first else self.tariff_at(name)
-            objection = self._objection(allowance, name, tariff)
-            if objection and name in asked:
-                raise Refused("forbidden", objection)
-            return objection is None
-
-        self.route = tuple(filter(is_allowed, self.route))
-        self.handover = self.handover if self.handover and is_allowed(self.handover) else None
+            if objection := self._objection(allowance, name, tariff):
+                if name in asked:
+                    raise Refused("forbidden", objection)
+                self.route = tuple(other for other in self.route if other != name)
+                self.handover = None if name == self.handover else self.handover
         allowance.admit(first)
 
     def _objection(self, allowance: Allowance, name: str, tariff: Tariff | None) -> str | None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-import attrs
 import httpx
+import msgspec
 
 from supervisor.core.endpoint import Endpoint
 from supervisor.core.prices import Tariff, guess_tokens
@@ -34,8 +34,7 @@ class Prefill(NamedTuple):
 NO_PREFILL = Prefill()
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
-class PreparedRequest:
+class PreparedRequest(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     """One request to one upstream, translated and encoded, with what it takes to read the reply."""
 
     endpoint: Endpoint
@@ -55,6 +54,10 @@ class PreparedRequest:
     # Whether the reply's events are in the format of the door that waits for them.
     keeps_events: bool = False
 
+    def __repr__(self) -> str:
+        """Without its key or its prompt."""
+        return f"<request to {self.endpoint.name}>"
+
     @functools.cached_property
     def guessed_tokens(self) -> int:
         return guess_tokens(self.body)
@@ -67,7 +70,7 @@ class PreparedRequest:
         if (old.path, old.query) != (new.path, new.query) or other.key != self.endpoint.key:
             return None
         url = url._replace(scheme=new.scheme, netloc=new.netloc)
-        return attrs.evolve(self, endpoint=other, url=url.geturl())
+        return msgspec.structs.replace(self, endpoint=other, url=url.geturl())
 
     def http_request(self, trace: Trace, tracing: dict[str, str]) -> httpx.Request:
         url, host = _parse_url(self.url)

@@ -81,6 +81,7 @@ class Writer:
         self._database = database
         self._entries: dict[str, _Entry] = {}
         self._cursors: dict[str, Cursor] = {}
+        self._grown: list[str] = []
         self._supervisor: Supervisor
         self._records: dict[str, Record] = {}
         self._content: dict[tuple[str, int], Row] = {}
@@ -252,7 +253,12 @@ class Writer:
 
     async def _flush(self) -> None:
         self._flushing.set()
-        for id, cursor in list(self._cursors.items()):
+        # Most streams have nothing new. Those that had last time are told that it is written.
+        grown = [id for id, cursor in self._cursors.items() if cursor.position < cursor.length]
+        due, self._grown = dict.fromkeys([*self._grown, *grown]), grown
+        for id in due:
+            if (cursor := self._cursors.get(id)) is None:
+                continue
             cursor.note_stored()
             while id in self._cursors and self._collect(cursor):
                 await trio.lowlevel.checkpoint()

@@ -89,7 +89,9 @@ class Ledger(abc.ABC):
         return times
 
     def count_request(self, owner: str, when: float) -> None:
-        bisect.insort(self._requests[owner], when)
+        times = self._requests[owner]
+        # Searching a deque is slow, and only another node's requests come out of order.
+        times.insert(bisect.bisect(times, when) if times and when < times[-1] else len(times), when)
 
     def forget_request(self, owner: str, when: float) -> None:
         with contextlib.suppress(ValueError):
