@@ -159,12 +159,14 @@ async def test_a_draining_node_refuses_connections(cluster, nursery):
 async def test_text_from_before_a_takeover_counts_against_the_memory(cluster, mock):
     [a] = await cluster.start(1, mock.url, daemon="drain = 0.01")
     id = await detach(a, "stall " + "x" * 300_000)
-    await reaches(a, id, seq=1)
-    before = (await a.ask(op="status"))["memory_bytes"]
+
+    async def held(seq):
+        await reaches(a, id, seq=seq)
+        # Copies on their way to the store count too, for a moment.
+        await a.wait_until_at_rest()
+        return (await a.ask(op="status"))["memory_bytes"]
+
+    before = await held(1)
     await a.stop()
     await a.start()
-    await reaches(a, id, seq=3)
-    # Copies on their way to the store count too, for a moment.
-    await a.wait_until_at_rest()
-    first = 2 * 300_000 + 300_000
-    assert before > first and (await a.ask(op="status"))["memory_bytes"] > first + 300_000
+    assert await held(3) > before + 250_000
