@@ -15,7 +15,7 @@ from supervisor.config import Config
 from supervisor.core.endpoint import Endpoint, Endpoints, redact
 from supervisor.core.health import Replica
 from supervisor.core.prepared import NO_PREFILL, Prefill, PreparedRequest
-from supervisor.core.prices import Tariff, cost_of
+from supervisor.core.prices import Tariff, cost_of, guess_tokens
 from supervisor.core.records import Allowance
 from supervisor.core.scheduler import Demand, Target, roughly
 from supervisor.errors import BadRequest, Refused
@@ -281,7 +281,7 @@ class Plan:
             fields = (request.params if name == self.first else {}) | post.body
             if field := field_that_chooses(fields, upstream.params, allowance.has_budget):
                 raise Refused("forbidden", f"{field}: {_MAY_NOT_CHOOSE}")
-        tags = call.think_tags
+        tags, body = call.think_tags, msgspec.json.encode(post.body)
         repetition = request.repetition or upstream.repetition or _USUAL_REPETITION
         limits = endpoint.limits | self.own_limits if self.own_limits else endpoint.limits
         return PreparedRequest(
@@ -289,7 +289,8 @@ class Plan:
             model=call.model,
             url=post.url,
             headers=post.headers,
-            body=msgspec.json.encode(post.body),
+            body=body,
+            guess=guess_tokens(body) if allowance and allowance.has_budget else 0,
             prefill=prefill,
             expected=Expected(
                 upstream=name,

@@ -34,7 +34,7 @@ class Prefill(NamedTuple):
 NO_PREFILL = Prefill()
 
 
-class PreparedRequest(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
+class PreparedRequest(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     """One request to one upstream, translated and encoded, with what it takes to read the reply."""
 
     endpoint: Endpoint
@@ -50,6 +50,8 @@ class PreparedRequest(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=
     raw: bool
     repetition: int | None
     tariff: Tariff | None
+    # `guessed_tokens`, where a budget will ask for that again and again.
+    guess: int = 0
     dropped: tuple[str, ...] = ()
     # Whether the reply's events are in the format of the door that waits for them.
     keeps_events: bool = False
@@ -58,9 +60,9 @@ class PreparedRequest(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=
         """Without its key or its prompt."""
         return f"<request to {self.endpoint.name}>"
 
-    @functools.cached_property
+    @property
     def guessed_tokens(self) -> int:
-        return guess_tokens(self.body)
+        return self.guess or guess_tokens(self.body)
 
     def moved_to(self, other: Endpoint) -> "PreparedRequest | None":
         """The same for another replica, unless their URLs differ in more than the server."""

@@ -9,9 +9,10 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
+import msgspec
 
 from supervisor.config import Config, KeyConfig, Upstream, matches
 from supervisor.core.prices import Tariff, how_to_price, is_free
@@ -33,7 +34,7 @@ _EPOCH = datetime.date(1970, 1, 1)
 _REVOKED = "its key was removed from the config"
 
 
-class Balance(NamedTuple):
+class Balance(msgspec.Struct):
     """One of a key's budgets, in its present `period`. `renews` is a Unix time."""
 
     period: str
@@ -96,7 +97,7 @@ class Accounts:
 
     def budgets(self, viewer: str | None) -> list[dict[str, Any]]:
         return [
-            {"owner": owner, **balance._asdict()}
+            {"owner": owner, **msgspec.structs.asdict(balance)}
             for owner, account in self._accounts.items()
             for balance in (account.balances() if viewer in (None, owner) else ())
         ]
@@ -107,6 +108,7 @@ class Account:
 
     def __init__(self, owner: str, key: KeyConfig, ledger: Ledger) -> None:
         self.owner, self.ledger = owner, ledger
+        self.standing = ledger.standing(owner)
         self.use_key(key)
         self.is_revoked = False
         self.waiting: OrderedDict[Tab, None] = OrderedDict()
@@ -115,7 +117,7 @@ class Account:
         self.running: dict[Tab, None] = {}
         # What the last stream cost. It shows what no estimate can, such as hidden reasoning.
         self.last_cost = 0.0
-        # As worked out on that day, until the next `spend` or `review`.
+        # As worked out on that day, until the next `review`.
         self._balances: list[Balance] = []
         self._balanced_on: int | None = None
         # Dollars moved since this daemon started, and how many of them the ledger has been urged
@@ -133,7 +135,7 @@ class Account:
             return []
         if (today := _today()) == self._balanced_on:
             return self._balances
-        spent, self._balanced_on = self.ledger.standing(self.owner).spent, today
+        spent, self._balanced_on = self.standing.spent, today
         found = self._balances = []
         if budget.month is not None:
             month = _month_around(today)
@@ -142,13 +144,6 @@ class Account:
         if budget.day is not None:
             found.append(Balance("day", budget.day, spent.get(today, 0.0), (today + 1) * DAY))
         return found
-
-    def count_request(self, now: float) -> None:
-        """Raises `Refused` if it is over the rate."""
-        if self.key.requests_per_minute is not None:
-            if refusal := self.over_rate(now):
-                raise refusal
-            self.ledger.count_request(self.owner, now)
 
     def over_rate(self, now: float) -> OverLimit | None:
         most, recent = self.key.requests_per_minute, self.ledger.recent_requests(self.owner, now)
@@ -204,13 +199,16 @@ class Account:
     def has_turn_free(self, balances: list[Balance]) -> bool:
         """A stream waits while those that run could use up the budget between them. Were all let
         in, they would overspend together, or all be cut off with half an answer."""
-        standing = self.ledger.standing(self.owner)
+        standing = self.standing
         if self.is_revoked or standing.running >= (self.key.concurrency or math.inf):
             return False
         return _passed(balances, _SPENT, standing.reserved) is None
 
     def spend(self, day: int, dollars: float) -> None:
-        self._balanced_on = None
+        if day != self._balanced_on or dollars < 0:
+            self._balanced_on = None
+        for balance in self._balances:
+            balance.spent += dollars
         self._turnover += abs(dollars)
         if is_urgent := self._turnover - self._urged > self.slack:
             self._urged = self._turnover
@@ -263,7 +261,10 @@ class Tab:
         account, now = self._account, time.time()
         if (spent := _passed(account.balances(), _SPENT)) and not is_free(first):
             raise OverLimit("insufficient_quota", spent.explain(account.owner), spent.renews - now)
-        account.count_request(now)
+        if account.key.requests_per_minute is not None:
+            if refusal := account.over_rate(now):
+                raise refusal
+            account.ledger.count_request(account.owner, now)
         self._admitted = now
 
     def objection(
@@ -330,7 +331,9 @@ class Tab:
         owner, balances = self._account.owner, self._account.balances()
         if self._is_free or not (short := _passed(balances, _CUT_OFF, dollars)):
             return None
-        if whole := _passed([b._replace(spent=0) for b in balances], _CUT_OFF, dollars):
+        if whole := _passed(
+            [msgspec.structs.replace(b, spent=0) for b in balances], _CUT_OFF, dollars
+        ):
             return Failure(
                 "budget",
                 f"{owner}: this prompt would cost about ${dollars:.3g}, more than the whole budget"
@@ -357,7 +360,7 @@ class Tab:
         left = account.slack
         for balance in account.balances():
             left = min(left, _CUT_OFF * balance.limit - balance.spent)
-        return left / account.ledger.standing(account.owner).running
+        return left / account.standing.running
 
     def close(self) -> None:
         account = self._account
@@ -394,7 +397,7 @@ class Tab:
             return []
         balances = () if self._is_free else account.balances()
         left = min((_SPENT * b.limit - b.spent for b in balances), default=math.inf)
-        for_today = left + account.ledger.standing(owner).spent.get(today, 0.0)
+        for_today = left + account.standing.spent.get(today, 0.0)
         return [
             Claim(owner, RUNNING, 1, account.key.concurrency or math.inf),
             Claim(owner, RESERVED, self.reserved, for_today, spending_topic(owner, today)),
