@@ -8,6 +8,7 @@ ROWS = [
     ("20-event requests", "stream-supervisor", "openai SDK", "Library, short requests"),
     ("Daemon, paced", "socket", "LiteLLM proxy", "Socket, paced"),
     ("Daemon, paced", "HTTP door", "LiteLLM proxy", "HTTP door, paced"),
+    ("Gateways, paced", "chat door", "TensorZero", "HTTP door, paced"),
     ("A one-token prompt", "streamsup ask, standalone", "llm", "ask, with no daemon"),
 ]
 LEFT, WIDTH, STEP = 170, 480, 30
