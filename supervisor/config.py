@@ -147,7 +147,7 @@ def _dollars(_: object, field: "attrs.Attribute[Any]", value: float | None) -> N
         raise Invalid("expected US dollars, from zero up", field.name)
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class Price:
     """US dollars per million tokens. Reading from a cache and writing to one cost as much as
     other input, unless they are set."""
@@ -158,7 +158,7 @@ class Price:
     cache_write: float | None = attrs.field(default=None, validator=_dollars)
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class Upstream:
     """One server to stream from. `url` is its base URL, as the vendor's SDK takes it.
 
@@ -206,7 +206,7 @@ class Upstream:
         return (self.url,) if isinstance(self.url, str) else self.url
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class RetryPolicy:
     """Tries per upstream, when a failing one is passed over, and how long it is awaited."""
 
@@ -217,7 +217,7 @@ class RetryPolicy:
     max_outage: float = attrs.field(default=900.0, converter=parse_wait)
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class Limits:
     memory_bytes: int = _count(2 << 30)
     streams: int = _count(10_000)
@@ -229,14 +229,14 @@ class Limits:
     reader_grace: float = attrs.field(default=5.0, converter=parse_duration)
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class DaemonConfig:
     socket: Path | None = attrs.field(default=None, converter=_path)
     state_dir: Path | None = attrs.field(default=None, converter=_path)
     drain: float = attrs.field(default=30.0, converter=parse_duration)
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class JournalConfig:
     """`retain` and `retain_bytes` limit content; `retain_records` the rows without it."""
 
@@ -250,7 +250,7 @@ class JournalConfig:
 _SINK_TARGETS = {"jsonl": "path", "command": "argv", "python": "function"}
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class SinkConfig:
     """A sink that a config names. `required` is true by default for `jsonl` alone."""
 
@@ -277,7 +277,7 @@ def _path_prefix(value: str) -> str:
     return value.removesuffix("/")
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class HttpConfig:
     listen: str = "127.0.0.1:8642"
     token_env: str | None = attrs.field(default=None, repr=False)
@@ -295,7 +295,7 @@ class HttpConfig:
         return sum(s is not None for s in (self.token_env, self.token_file, self.credential))
 
 
-KEY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
+KEY_NAME = r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}"
 KEY_NAME_RULE = "up to 64 letters, digits and _.@-, starting with a letter or a digit"
 
 
@@ -309,7 +309,7 @@ def _names_if_any(value: Sequence[str] | None) -> tuple[str, ...] | None:
     return None if value is None else names(value)
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class Budget:
     """US dollars, by the UTC calendar."""
 
@@ -321,7 +321,7 @@ class Budget:
             raise Invalid("set day, month or both, in US dollars")
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class KeyConfig:
     """One person's or program's way in at the HTTP door."""
 
@@ -360,7 +360,7 @@ def _sentinels(value: Sequence[str]) -> tuple[str, ...]:
     return addresses
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class ClusterConfig:
     """With `sentinels`, the host in `url` is the name by which they know the primary."""
 
@@ -385,13 +385,13 @@ class ClusterConfig:
             raise Invalid("with sentinels, name their primary, as in redis://mymaster/0", "url")
         if self.ca_file and url.scheme != "rediss":
             raise Invalid("needs a url that starts with rediss://", "ca_file")
-        if not KEY_NAME.fullmatch(self.name):
+        if not re.fullmatch(KEY_NAME, self.name):
             raise Invalid(f"a name has {KEY_NAME_RULE}", "name")
         if not 1 <= self.lease <= 3600:
             raise Invalid("must be from a second to an hour", "lease")
 
 
-@attrs.frozen(kw_only=True, field_transformer=checked)
+@attrs.frozen(kw_only=True, slots=False, field_transformer=checked)
 class Config:
     """Everything a supervisor needs. `daemon`, `journal`, `http`, `keys` and `cluster` are the
     daemon's."""
@@ -432,7 +432,7 @@ class Config:
                 " or add a key with `streamsup key NAME`"
             )
         for name, key in self.keys.items():
-            if not KEY_NAME.fullmatch(name):
+            if not re.fullmatch(KEY_NAME, name):
                 raise ConfigError(f"keys: a name has {KEY_NAME_RULE}")
             for entry in key.upstreams or ():
                 if not any(f"{entry}/".startswith(f"{known}/") for known in self.upstreams):

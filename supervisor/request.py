@@ -42,7 +42,7 @@ _REPETITIONS = range(100, 1_000_001)
 # In all the fields together.
 MAX_REQUEST_VALUES = 250_000
 
-DATA_URL = re.compile(r"data:([^;,]++)(?:;[^;,]++){0,16};base64,")
+DATA_URL = r"data:([^;,]++)(?:;[^;,]++){0,16};base64,"
 
 # An answer that was whole does not depend on these, and one raises them for those that were not.
 _CAPS = frozenset(
@@ -254,7 +254,7 @@ def _check_part(part: dict[str, Any]) -> None:
             url = _may(_need(part, kind, dict), "file_data", str, kind)
             _may(part[kind], "filename", str, kind)
             _may(part[kind], "file_url", str, kind)
-    if url and url.startswith("data:") and not DATA_URL.match(url):
+    if url and url.startswith("data:") and not re.match(DATA_URL, url):
         raise Invalid("expected a data URL of the form data:TYPE;base64,DATA")
 
 

@@ -62,8 +62,8 @@ def _tune_process() -> None:
     # httpx imports its own command line if it can, and rich with it: 30 ms and 5 MB for nothing.
     # It has no switch for that, and this entry is how Python says that a module is not to be had.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    # What outlives one collection during the imports is there for good.
-    gc.set_threshold(2000, 100, 10)
+    # The imports make many objects, and hardly any garbage.
+    gc.set_threshold(20_000, 10, 10)
     # Python would search all of it for garbage several times more as it exits.
     atexit.register(gc.freeze)
 

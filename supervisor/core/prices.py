@@ -20,10 +20,7 @@ TIER_PARAMS = ("service_tier", "speed")
 
 # A base64 picture, sound or document, which is billed by what it shows and not by its length.
 # One pattern each, since a search is many times quicker for a fixed start.
-_MEDIA = [
-    re.compile(start + rb"[A-Za-z0-9+/=]{200,}+")
-    for start in (b";base64,", b'data":"', rb'images":\["')
-]
+_MEDIA_STARTS = b";base64,", b'data":"', rb'images":\["'
 _LEAST_MEDIA_TOKENS = 1000
 _MEDIA_BYTES_PER_TOKEN = 200
 # What any request has beside its prompt: the model, the stream's options and punctuation.
@@ -105,11 +102,16 @@ def rates_for(
 def guess_tokens(request: bytes, envelope: int = _ENVELOPE_BYTES) -> int:
     """Roughly how many tokens a request in JSON comes to."""
     tokens, text = 0, len(request) - envelope
-    for pattern in _MEDIA:
+    for pattern in _media_patterns():
         for found in pattern.finditer(request):
             text -= (size := found.end() - found.start())
             tokens += max(_LEAST_MEDIA_TOKENS, size // _MEDIA_BYTES_PER_TOKEN)
     return tokens + max(1, text // BYTES_PER_TOKEN)
+
+
+@functools.cache
+def _media_patterns() -> list[re.Pattern[bytes]]:
+    return [re.compile(start + rb"[A-Za-z0-9+/=]{200,}+") for start in _MEDIA_STARTS]
 
 
 def cost_of(tariff: Tariff | None, input_tokens: int, output_tokens: int = 0) -> float:

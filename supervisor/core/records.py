@@ -89,13 +89,12 @@ class Claim(NamedTuple):
     plus: str = ""
 
 
-@attrs.define
-class Stake:
+class Stake(msgspec.Struct):
     """One node's counts in a topic. With `wants` it stands in the topic's line of nodes, and it
     keeps its place there while it `is_asking`."""
 
-    has: dict[str, float] = attrs.Factory(dict)
-    wants: dict[str, float] = attrs.Factory(dict)
+    has: dict[str, float] = {}
+    wants: dict[str, float] = {}
     is_asking: bool = False
 
 

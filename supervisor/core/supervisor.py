@@ -15,7 +15,6 @@ import trio
 
 from supervisor.chunks import Chunk
 from supervisor.config import Config, Overflow
-from supervisor.core.counting import TokenCount, count_tokens
 from supervisor.core.endpoint import Endpoints, digest_of
 from supervisor.core.log import READER_CAPACITY, Cursor
 from supervisor.core.memory import QUEUED_OVERHEAD, Memory
@@ -47,6 +46,7 @@ from supervisor.typed import Value
 from supervisor.wire.failures import Failure
 
 if TYPE_CHECKING:
+    from supervisor.core.counting import TokenCount
     from supervisor.core.sharing import Board, SharedLimits
 
 
@@ -272,8 +272,10 @@ class Supervisor:
             raise
         self._start(task)
 
-    async def count_tokens(self, request: Request, owner: str) -> TokenCount:
+    async def count_tokens(self, request: Request, owner: str) -> "TokenCount":
         """How many tokens the request's prompt has at its first upstream. No stream is started."""
+        from supervisor.core.counting import count_tokens
+
         plan = Plan(
             request,
             self._endpoints,

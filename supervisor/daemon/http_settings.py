@@ -10,7 +10,7 @@ from supervisor.config import Config, HttpConfig, KeyConfig, read_secret
 from supervisor.errors import ConfigError, SupervisorError
 from supervisor.service.callers import Caller, hash_of, owner_of
 
-_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\sA-Z]+")
+_ORIGIN = r"[a-z][a-z0-9+.-]*://[^/?#@*\sA-Z]+"
 
 
 def check_http(config: Config) -> dict[str, Caller]:
@@ -21,7 +21,7 @@ def check_http(config: Config) -> dict[str, Caller]:
     if not importlib.util.find_spec("prometheus_client"):
         raise ConfigError("[http] needs an extra: pip install 'stream-supervisor[http]'")
     _address(http)
-    if not all(map(_ORIGIN.fullmatch, http.cors_origins)):
+    if not all(re.fullmatch(_ORIGIN, origin) for origin in http.cors_origins):
         raise ConfigError(
             "http.cors_origins: expected origins such as https://app.example.com, "
             "in lower case and with no path or wildcard"

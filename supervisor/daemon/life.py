@@ -112,7 +112,7 @@ class Daemon:
 
     async def apply(self, config: Config) -> None:
         """Put all of `config` in force, or raise `ConfigError` and put none."""
-        callers = await trio.to_thread.run_sync(check_http, config)
+        callers = await trio.to_thread.run_sync(check_http, config) if config.http else {}
         await self._supervisor.reconfigure(config)
         self._store.configure(config.journal)
         self.service.accounts.configure(config)

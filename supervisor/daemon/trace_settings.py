@@ -6,8 +6,8 @@ import os
 import ssl
 from urllib.parse import unquote
 
-import attrs
 import httpx
+import msgspec
 
 from supervisor.errors import ConfigError
 from supervisor.net.exchange import check_header
@@ -18,8 +18,7 @@ _SAMPLERS = ("always_on", "always_off", "traceidratio")
 _RATIO = "OTEL_TRACES_SAMPLER_ARG"
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
-class TraceSettings:
+class TraceSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Times are seconds, and sizes are spans."""
 
     url: str
@@ -31,6 +30,10 @@ class TraceSettings:
     delay: float
     batch_size: int
     queue_size: int
+
+    def __repr__(self) -> str:
+        """Its URL and its headers can hold keys."""
+        return "<trace settings>"
 
 
 def read_trace_settings() -> TraceSettings | None:

@@ -21,7 +21,7 @@ Reply = dict[str, Any]
 
 
 # For a class that `arguments` makes.
-operation_arguments = attrs.frozen(field_transformer=checked, eq=False, repr=False)
+operation_arguments = attrs.frozen(field_transformer=checked, slots=False, eq=False, repr=False)
 
 
 def between(low: int, high: int, default: int | None) -> Any:

@@ -47,7 +47,7 @@ class Replay(msgspec.Struct):
         consume(await self.receive())
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Repeated(Exception):
     """Keeps a stream from starting, as its idempotency key has started another."""
 

@@ -279,6 +279,6 @@ def _part(source: dict[str, Any], where: str) -> MessagePart:
             part = MessagePart("file", where, source, url=url, filename=file.get("filename") or "")
         case _:
             return MessagePart(f"{kind!r}", where, source)
-    if inline := DATA_URL.match(part.url):
+    if inline := re.match(DATA_URL, part.url):
         return msgspec.structs.replace(part, media_type=inline[1], data=part.url[inline.end() :])
     return part

@@ -25,14 +25,14 @@ _value_of = operator.itemgetter(_VALUE)
 _USUAL_EVENT = re.compile(rb"(?:event: (.*+)\n)?data: (.*+)\n\n").fullmatch
 _LONGEST_USUAL = 1024
 
-_STUCK_MARKER = re.compile(rb"(?<=\})\s{0,8}(data: ?)?\[DONE\]\s{0,8}\Z")
+_STUCK_MARKER = rb"(?<=\})\s{0,8}(data: ?)?\[DONE\]\s{0,8}\Z"
 
 # What has been held back as one event or reply, and is not one, is read again line by line: all
 # at once, so only up to this many lines.
 _MOST_LINES = 10_000
 
-_SSE_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,8}(data|event|id|retry|):")
-_NEXT_OBJECT = re.compile(rb"\}\r?\n\{")
+_SSE_START = rb"(\xef\xbb\xbf)?\s{0,8}(data|event|id|retry|):"
+_NEXT_OBJECT = rb"\}\r?\n\{"
 
 
 class Framer(Protocol):
@@ -260,7 +260,7 @@ def _is_whole(name: bytes, data: bytes) -> bool:
 
 def without_marker(data: bytes) -> bytes:
     """JSON less the end marker that some gateways stick to it."""
-    marker = _STUCK_MARKER.search(data, max(0, len(data) - 32))
+    marker = re.compile(_STUCK_MARKER).search(data, max(0, len(data) - 32))
     return data[: marker.start()] if marker else data
 
 
@@ -284,7 +284,8 @@ class WholeFramer:
         held = len(self._body)
         self._body += data
         # One JSON value never has an object straight after another.
-        if _SSE_START.match(self._body) or _NEXT_OBJECT.search(self._body, max(0, held - 3)):
+        find_next = re.compile(_NEXT_OBJECT).search
+        if re.match(_SSE_START, self._body) or find_next(self._body, max(0, held - 3)):
             if not _is_quick_to_read(bytes(self._body[:held])):
                 raise Failure("malformed", "its body is neither one JSON reply nor a stream")
             self._is_stream, data, self._body = True, bytes(self._body), bytearray()

@@ -59,10 +59,10 @@ _MISTRAL = HostRules(
 )
 _OLD_AZURE = HostRules(takes_stream_options=False, ids=_OPENAI.ids, lacks=_OPENAI.lacks)
 
-_MISTRAL_MODEL = re.compile(r"(?i)(mi[sx]|code?s|devs|magis|minis|pix|vox)tral")
-_OPENAI_MODEL = re.compile(r"(openai/|azure/)?(o\d|(chat)?gpt-\d)")
+_MISTRAL_MODEL = r"(?i)(mi[sx]|code?s|devs|magis|minis|pix|vox)tral"
+_OPENAI_MODEL = r"(openai/|azure/)?(o\d|(chat)?gpt-\d)"
 # These reject the old name of the token limit, wherever they are served.
-_REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
+_REASONING_MODEL = r"o\d|gpt-[5-9]"
 
 _BY_DOMAIN = {
     ("openai.com",): _OPENAI,
@@ -75,7 +75,7 @@ _BY_DOMAIN = {
 
 @functools.lru_cache(maxsize=1024)
 def host_of(url: str, model: str = "") -> HostRules:
-    is_mistral = _MISTRAL_MODEL.search(f"{model} {urlsplit(url).path}")
+    is_mistral = re.search(_MISTRAL_MODEL, f"{model} {urlsplit(url).path}")
     if is_mistral and (_is_azure(url) or _is_at(url, _AZURE_SERVERLESS)):
         return replace(_MISTRAL, renames={})
     if (version := _api_version(url)) and version < "2024-09":
@@ -86,9 +86,9 @@ def host_of(url: str, model: str = "") -> HostRules:
     # A model's own limits hold behind any server or gateway.
     if is_mistral:
         return replace(host, ids=_MISTRAL_IDS)
-    if _REASONING_MODEL.match(model):
+    if re.match(_REASONING_MODEL, model):
         host = replace(host, token_limit=_OPENAI.token_limit)
-    return replace(host, ids=_OPENAI.ids) if _OPENAI_MODEL.match(model) else host
+    return replace(host, ids=_OPENAI.ids) if re.match(_OPENAI_MODEL, model) else host
 
 
 @functools.lru_cache(maxsize=1024)

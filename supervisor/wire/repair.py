@@ -15,7 +15,7 @@ _LONGEST_SPACE = 256
 # Two texts that begin with this many of the same characters are the same reasoning.
 _SAME_START = 16
 _SPACES = " \t\r\n"
-_BLANK_LINES = re.compile(r"\A\s*\n")
+_BLANK_LINES = r"\A\s*\n"
 
 # Pieces of prose, each with whether it is reasoning.
 Pieces = list[tuple[bool, str]]
@@ -122,7 +122,7 @@ class Opening:
 
     def _after_blanks(self, text: str) -> str:
         text, self._blanks = "".join([*self._blanks, text]), []
-        return _BLANK_LINES.sub("", text) if self._closed or self._follows_thoughts else text
+        return re.sub(_BLANK_LINES, "", text) if self._closed or self._follows_thoughts else text
 
 
 class _Twins(msgspec.Struct):

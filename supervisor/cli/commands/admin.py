@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def key(name: str, replace: bool, config: Path | None, as_json: bool) -> None:
     from supervisor.config import KEY_NAME, KEY_NAME_RULE
     from supervisor.service.callers import hash_of
 
-    if not KEY_NAME.fullmatch(name):
+    if not re.fullmatch(KEY_NAME, name):
         raise click.BadParameter(f"expected {KEY_NAME_RULE}", param_hint="NAME")
     is_appending_twice = _has_key(Path("/dev/stdout"), name)
     if is_appending_twice or (not replace and _has_key(config or locations.find_config(), name)):

@@ -17,9 +17,9 @@ from supervisor.wire.payload import PART, encode, in_parts, is_strict_json, json
 
 _LONG = 4 * PART
 
-_STRING = re.compile(rb'"[^"]*+"')
+_STRING = rb'"[^"]*+"'
 # The fields in which an event of the Responses API states again what its deltas have said.
-_RESTATING = re.compile(rb'"(text|refusal|arguments|input)": ?\Z')
+_RESTATING = rb'"(text|refusal|arguments|input)": ?\Z'
 
 _Filler = Callable[[], Iterator[bytes]]
 
@@ -88,10 +88,10 @@ class LongTexts:
         had not been seen before."""
         parts, done, added = list[bytes](), 0, 0
         plain = event.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
-        spans = [s.span() for s in _STRING.finditer(plain) if s.end() - s.start() > PART]
+        spans = [s.span() for s in re.finditer(_STRING, plain) if s.end() - s.start() > PART]
         del plain
         for start, end in spans:
-            if _RESTATING.search(event, max(0, start - 16), start):
+            if re.compile(_RESTATING).search(event, max(0, start - 16), start):
                 text = event[start + 1 : end - 1]
                 if text not in self._restated:
                     self._restated[text] = self._stand_in(functools.partial(_slices, text))
