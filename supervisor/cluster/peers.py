@@ -18,7 +18,14 @@ from supervisor.cluster.queue import SharedQueue
 from supervisor.cluster.records import load_records, read_page
 from supervisor.cluster.writer import ClusterWriter
 from supervisor.core.log import Cursor
-from supervisor.core.records import Phase, Statistics, StreamProgress, StreamStatus, UpstreamStatus
+from supervisor.core.records import (
+    Phase,
+    Statistics,
+    StreamProgress,
+    StreamStatus,
+    UpstreamStatus,
+    matches_search,
+)
 from supervisor.core.supervisor import Supervisor
 from supervisor.errors import Refused
 from supervisor.result import condensed
@@ -354,8 +361,7 @@ def _add_up(own: UpstreamStatus, others: list[UpstreamStatus]) -> UpstreamStatus
 
 
 def _mentions(record: Record, search: str) -> bool:
-    names = (record.id, record.label, record.owner, record.upstream)
-    return search.casefold() in "\n".join(filter(None, names)).casefold()
+    return matches_search(search, record.id, record.label, record.owner, record.upstream)
 
 
 def _waiting(record: Record) -> StreamStatus:

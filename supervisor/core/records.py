@@ -280,3 +280,8 @@ class Statistics:
     streams: list[StreamStatus]
     upstreams: dict[str, UpstreamStatus]
     sinks: dict[str, SinkTotals]
+
+
+def matches_search(search: str, *names: str | None) -> bool:
+    """Whether any of a stream's id, label, owner and upstream has `search`, in any letter case."""
+    return search.casefold() in "\n".join(filter(None, names)).casefold()

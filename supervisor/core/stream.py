@@ -29,6 +29,7 @@ from supervisor.core.records import (
     StreamProgress,
     StreamRecord,
     StreamStatus,
+    matches_search,
 )
 from supervisor.core.recovery import Recovery
 from supervisor.core.scheduler import Place, Scheduler
@@ -435,10 +436,9 @@ class StreamTask:
         timeline = tuple(self._recovery.timeline)
         return StreamProgress(self.status(), timeline, self._race.running(), self._timings())
 
-    def mentions(self, text: str) -> bool:
-        """Whether its id, label, owner or upstream has `text`, which is casefolded."""
-        names = (self.id, self.plan.label, self.plan.owner, self._race.upstream or self._route[0])
-        return text in "\n".join(filter(None, names)).casefold()
+    def mentions(self, search: str) -> bool:
+        upstream = self._race.upstream or self._route[0]
+        return matches_search(search, self.id, self.plan.label, self.plan.owner, upstream)
 
     def _timings(self) -> Timings:
         race, clocks = self._race, self._race.clocks

@@ -181,7 +181,7 @@ class Supervisor:
             for task in (() if limit == 0 else self._streams.values())
             if task.phase is not Phase.ENDED and owner in (None, task.plan.owner)
         ]
-        if search := search.casefold():
+        if search:
             tasks = [task for task in tasks if task.mentions(search)]
         tasks.sort(key=lambda task: task.phase is Phase.QUEUED)
         queued = scheduler.queued_by_upstream()
