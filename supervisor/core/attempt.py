@@ -58,7 +58,7 @@ class Attempt:
     """
 
     __slots__ = (
-        "_audience", "_broken_by", "_decoder", "_error", "_failure", "_guard", "_headers",
+        "_audience", "_body", "_broken_by", "_decoder", "_error", "_failure", "_guard", "_headers",
         "_is_concluded", "_scope", "answers_before", "bill", "clocks", "first_answer",
         "first_content", "has_events", "has_hung_up", "is_answering", "is_heard", "loop", "place",
         "reply", "request", "seat", "source", "span", "started", "status", "unheard", "was_stale",
@@ -90,6 +90,7 @@ class Attempt:
         self.source = TappedAttempt(request.endpoint.name, [] if request.keeps_events else None)
         self._audience = audience
         self._scope = trio.CancelScope()
+        self._body: Body | None = None
         self._decoder: Decoder | None = None
         self._guard = LoopGuard(request.repetition) if request.repetition else None
         self._headers: dict[str, str] = {}
@@ -118,8 +119,8 @@ class Attempt:
         except Exception as error:
             self._error = error
         finally:
-            self.has_hung_up, self.has_events, self._decoder = True, False, None
-            self.reply.on_logged = None
+            self.has_hung_up, self.has_events = True, False
+            self._body = self._decoder = self.reply.on_logged = None
             read = len(self.reply.batch)
             self.reply.flush()
             if self.source.events is not None and (late := self.reply.batch[read:]):
@@ -136,6 +137,11 @@ class Attempt:
         if not (self.reply.ended or self.is_stopping):
             self._error = failure
         self._scope.cancel()
+
+    def cut(self) -> None:
+        """Its stream has been cancelled. The model need not go on until this task has its turn."""
+        if self._body is not None:
+            self._body.cut()
 
     def lose(self) -> None:
         self._error = self._error or Failure("hedged", "its twin was quicker")
@@ -206,7 +212,7 @@ class Attempt:
             raise Failure("connect", detail, transient=True, cause="unavailable") from None
 
         async with Body(response) as body:
-            self.status, self._headers = response.status_code, body.headers
+            self._body, self.status, self._headers = body, response.status_code, body.headers
             if not response.is_success:
                 raise await self._refusal(response.status_code, body)
             # Thousands of streams would each keep a second copy of the headers.

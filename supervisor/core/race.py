@@ -147,6 +147,10 @@ class Race:
             self._runner, self._attempts = None, []
         return failure
 
+    def cut(self) -> None:
+        for attempt in self._attempts:
+            attempt.cut()
+
     def count_earlier(self, size: int) -> None:
         """The log holds so many bytes from another daemon's attempts."""
         self._earlier_resident += size

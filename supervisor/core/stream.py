@@ -328,6 +328,7 @@ class StreamTask:
         if self._aborted is None and self.phase in _LIVE:
             self._aborted = failure
             self._scope.cancel()
+            self._race.cut()
 
     def withdraw(self) -> None:
         """Take the stream out with no `end`, for another day, once it waits with no output."""

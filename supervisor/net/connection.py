@@ -13,6 +13,8 @@ from typing import NoReturn
 import trio
 
 READ_SIZE = 128 * 1024
+# Among so many sockets a read is shorter, as all the others wait while it is decoded.
+_CROWD, _CROWDED_READ_SIZE = 32, READ_SIZE // 4
 # So many sockets, or for so many seconds, are read before their readers get a turn. Reading them
 # all would double the wait.
 _AT_A_TIME, _LONGEST_TURN = 64, 0.0005
@@ -45,7 +47,7 @@ class Poller:
 
     def __init__(self) -> None:
         # For every socket to read into. A new one this large would cost each read an mmap.
-        self.buffer = memoryview(bytearray(READ_SIZE))
+        self.buffer = self._whole_buffer = memoryview(bytearray(READ_SIZE))
         self._selector = getattr(select, "epoll", _Selector)()
         self._watched: dict[int, TcpConnection] = {}
 
@@ -54,10 +56,12 @@ class Poller:
         # The same bit as `EPOLLIN`.
         self._selector.register(fd, selectors.EVENT_READ)
         self._watched[fd] = connection
+        self._fit_buffer()
 
     def unwatch(self, fd: int) -> None:
         del self._watched[fd]
         self._selector.unregister(fd)
+        self._fit_buffer()
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> NoReturn:
@@ -72,6 +76,10 @@ class Poller:
     def close(self) -> None:
         trio.lowlevel.notify_closing(self._selector.fileno())
         self._selector.close()
+
+    def _fit_buffer(self) -> None:
+        size = READ_SIZE if len(self._watched) < _CROWD else _CROWDED_READ_SIZE
+        self.buffer = self._whole_buffer[:size]
 
     def _read_all(self) -> None:
         """What arrives meanwhile is read too, as a turn of the event loop costs as much as that."""

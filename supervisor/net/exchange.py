@@ -200,6 +200,11 @@ class ClientExchange(httpx.AsyncByteStream):
     async def aclose(self) -> None:
         self.close()
 
+    def cut(self) -> None:
+        """Close the socket now, unless the reply is whole. Its reader must have been cancelled."""
+        if not self._response.complete:
+            self._connection.close()
+
     def _on_readable(self) -> None:
         response = self._response
         if self._consume is None and response.status:
@@ -304,6 +309,11 @@ class Body:
             if isinstance(self._pieces, AsyncGenerator):
                 await self._pieces.aclose()
             await self._stream.aclose()
+
+    def cut(self) -> None:
+        """Do not wait for its cancelled reader to close the socket, if that is one of our own."""
+        if isinstance(self._stream, ClientExchange):
+            self._stream.cut()
 
     async def feed(self, consume: Consumer) -> bool:
         """Give `consume` the body as it arrives. True if it asks for a pause; False at the end."""
