@@ -37,7 +37,7 @@ _ADVICE = {
 class Audience(Protocol):
     """All that an attempt knows of its stream."""
 
-    def take(self, attempt: "Attempt", batch: list[Packed], size: int, is_last: bool) -> bool:
+    def take(self, attempt: "Attempt", batch: list[Packed], size: int) -> bool:
         """Take the chunks, if any, of `size` bytes that were read. False asks for a pause."""
 
     async def wait_for_room(self, attempt: "Attempt") -> None: ...
@@ -125,7 +125,7 @@ class Attempt:
             self.reply.flush()
             if self.source.events is not None and (late := self.reply.batch[read:]):
                 self.source.events.append((b"", b"", late))
-            self._audience.take(self, self.reply.take(), 0, False)
+            self._audience.take(self, self.reply.take(), 0)
             self._audience.note_hang_up()
 
     def expire(self, clock: str) -> None:
@@ -246,7 +246,7 @@ class Attempt:
         if self.has_events:
             self.clocks.note_events(reply, is_last)
         batch = reply.take()
-        has_room = self._audience.take(self, batch, len(data), is_last and reply.ended)
+        has_room = self._audience.take(self, batch, len(data))
         if (guard := self._guard) is not None:
             guard.unread += batch
             if reply.size >= guard.due and (loop := guard.look(reply.size)):

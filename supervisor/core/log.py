@@ -63,14 +63,11 @@ class StreamLog:
     def is_blocked(self) -> bool:
         return any(cursor.is_full for cursor in self.cursors)
 
-    def append(self, batch: list[Packed], is_last: bool = False) -> bool:
-        """Never waits. Returns False if a cursor that blocks is now full.
-
-        If the `end` or a `retry` follows at once, the batch `is_last`, and that wakes the readers.
-        """
+    def append(self, batch: list[Packed]) -> bool:
+        """Never waits. Returns False if a cursor that blocks is now full."""
         self.items += batch
         room = True
-        for cursor in () if is_last else self.cursors:
+        for cursor in self.cursors:
             if not cursor.wake():
                 room = False
         return room

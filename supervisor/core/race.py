@@ -235,7 +235,7 @@ class Race:
 
     # The next five are the attempts' `Audience`.
 
-    def take(self, attempt: Attempt, batch: list[Packed], size: int, is_last: bool) -> bool:
+    def take(self, attempt: Attempt, batch: list[Packed], size: int) -> bool:
         reply = attempt.reply
         if reply.answering and attempt.is_answering:
             self._answers, self._thoughts = reply.answers, reply.thoughts
@@ -243,7 +243,7 @@ class Race:
             self._note_events(attempt)
             if not attempt.is_heard:
                 attempt.unheard, batch = attempt.unheard + batch, []
-        room = self._log.append(batch, is_last and self._ends_at_once()) if batch else True
+        room = self._log.append(batch) if batch else True
         self._uncounted += size
         if self._uncounted > self._count_after and not self._count(attempt):
             return False
@@ -322,11 +322,6 @@ class Race:
         ):
             self.look_again()
         attempt.is_answering = reply.answers > 0 and clocks.thinking is Thinking.NO
-
-    def _ends_at_once(self) -> bool:
-        """Whether no check, sink or store stands between the last read and the end."""
-        is_plain = not (self._plan.checks_schema or self._plan.detached or self._sinks.are_any)
-        return is_plain and len(self._log.cursors) == 1
 
     def _hear(self, winner: Attempt) -> None:
         self._hedge_at, winner.is_heard = math.inf, True
