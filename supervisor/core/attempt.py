@@ -249,7 +249,7 @@ class Attempt:
         has_room = self._audience.take(self, batch, len(data))
         if (guard := self._guard) is not None:
             guard.unread += batch
-            if reply.size >= guard.due and (loop := guard.look(reply.size)):
+            if reply.size >= guard.due and (loop := guard.look(reply.size, is_last=reply.is_over)):
                 self.loop = loop
                 raise _looping(loop)
         return has_room or reply.ended

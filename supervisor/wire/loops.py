@@ -80,24 +80,29 @@ class _Tail:
         self.text = ""
         self.length = 0
         self.due = self._least = least
+        self._window = max(least, _PERIODS * LONGEST_PERIOD)
         self._deltas: list[str] = []
         # The period of the repetition that was seen at the last look, and where it began.
         self._period = self._start = 0
 
+    def add_large(self, deltas: list[str]) -> str | None:
+        """As `add`, but unless their end repeats, the rest is neither copied nor searched."""
+        ending = _last(self._window, [self.text, *deltas])
+        may_loop = len(self._deltas) + len(deltas) >= _DELTAS
+        if may_loop and find_period(ending, len(ending), self._least):
+            return next(filter(None, (self.add([delta]) for delta in deltas)), None)
+        self.length += sum(map(len, deltas))
+        self.due, self._period = max(self.due, self.length), 0
+        self._keep(ending, deltas)
+        return None
+
     def add(self, deltas: list[str]) -> str | None:
         """What repeats, if that makes a loop."""
-        least, pieces = self._least, [self.text, *deltas]
-        window = max(least, _PERIODS * LONGEST_PERIOD)
-        if len(deltas[0]) < _LARGE_DELTA:
-            added = len(text := "".join(pieces)) - len(self.text)
-        else:
-            # One look at the end will do, so the rest need not be copied.
-            added, text = sum(map(len, deltas)), _last(window, pieces)
-            self.due = max(self.due, self.length + added)
-        self.length += added
+        least, text = self._least, "".join([self.text, *deltas])
+        self.length += (added := len(text) - len(self.text))
         offset = self.length - len(text)
-        # Large deltas need few looks, as a loop takes so many of them.
-        stride = max(_STRIDE, least // 16, _DELTAS // 6 * added // len(deltas))
+        # Longer deltas need fewer looks, as a loop takes so many. But what they see must overlap.
+        stride = max(_STRIDE, least // 16, min(least // 2, _DELTAS // 6 * added // len(deltas)))
         while (place := self.due) <= self.length:
             period = find_period(text, place - offset, least)
             if period and period != self._period:
@@ -108,9 +113,12 @@ class _Tail:
             if period and self._spans_enough(self._deltas + deltas, place):
                 first = place - offset - period - (place - self._start) % period
                 return text[first : first + period]
-        self.text = text[-window:]
-        self._deltas = (self._deltas + deltas[-_DELTAS:])[-_DELTAS:]
+        self._keep(text, deltas)
         return None
+
+    def _keep(self, text: str, deltas: list[str]) -> None:
+        self.text = text[-self._window :]
+        self._deltas = (self._deltas + deltas[-_DELTAS:])[-_DELTAS:]
 
     def _spans_enough(self, deltas: list[str], place: int) -> bool:
         before = self.length - sum(map(len, deltas))
@@ -125,11 +133,12 @@ class LoopGuard:
     Add each batch to `unread`, and call `look` once the reply's size has reached `due`.
     """
 
-    __slots__ = ("_least", "_tails", "due", "unread")
+    __slots__ = ("_least", "_size", "_tails", "due", "unread")
 
     def __init__(self, least: int) -> None:
         self.unread: list[Packed] = []
         self.due = self._least = least
+        self._size = 0
         self._tails: dict[Hashable, _Tail] = {}
 
     @property
@@ -137,14 +146,18 @@ class LoopGuard:
         """The most bytes that its tails take."""
         return sum(len(t.text) * (1 if t.text.isascii() else 4) for t in self._tails.values())
 
-    def look(self, size: int) -> Loop | None:
-        chunks, self.unread = self.unread, []
+    def look(self, size: int, *, is_last: bool = False) -> Loop | None:
+        are_large = size - self._size >= _LARGE_DELTA * len(self.unread)
+        if are_large and len(self.unread) < _DELTAS and not is_last:
+            # Or every read would have a look. They can wait until they are as many as a loop takes.
+            return None
+        chunks, self.unread, self._size = self.unread, [], size
         for place, deltas in _by_place(chunks).items():
             if (tail := self._tails.get(place)) is None:
                 tail = self._tails[place] = _Tail(self._least)
             if len(self._tails) > _MOST_TAILS:
                 del self._tails[next(call for call in self._tails if isinstance(call, int))]
-            if unit := tail.add(deltas):
+            if unit := tail.add_large(deltas) if are_large else tail.add(deltas):
                 if not (place == "reasoning" and _is_keep_alive(unit)):
                     return Loop(place if isinstance(place, str) else "tool call", unit)
                 del self._tails[place]

@@ -28,7 +28,7 @@ def watch(chunks, rng, least=4096, most_in_a_read=50):
         size += sum(len(getattr(c, "text", getattr(c, "arguments", c))) for c in batch)
         if size >= guard.due and (loop := guard.look(size)):
             return loop, size
-    return None, size
+    return guard.look(size, is_last=True) if size >= guard.due else None, size
 
 
 def prose(rng, length):
@@ -100,11 +100,20 @@ def test_a_loop_of_lines_that_share_their_endings():
     assert watch(cut(unit * 10, rng), rng)[0].unit == unit
 
 
-@pytest.mark.parametrize(("count", "is_loop"), [(1, False), (99, False), (140, True)])
+@pytest.mark.parametrize(("count", "is_loop"), [(1, False), (99, False), (101, True), (140, True)])
 def test_a_loop_takes_a_hundred_deltas(count, is_loop):
     rng = random.Random(4)
     deltas = [*cut(prose(rng, 2000) + "|", rng), *["ab" * 3000] * count]
     assert bool(watch(deltas, rng)[0]) == is_loop
+
+
+@pytest.mark.parametrize("size", [300, 2100, 6000, 70_000])
+def test_long_deltas_that_only_end_alike_are_no_loop(size):
+    rng = random.Random(8)
+    deltas = [(f"{n}:" if n % 40 == 0 else "").ljust(size, "0") for n in range(400)]
+    assert watch(deltas, rng)[0] is None
+    loop, read = watch(deltas + ["0" * size] * 1000, rng, most_in_a_read=1)
+    assert loop.unit == "0" and read <= 600 * size
 
 
 def test_each_kind_of_output_is_watched_apart():
