@@ -225,9 +225,9 @@ _ONLY_TEXT = frozenset({str})
 
 def is_all_text(items: list[Any]) -> TypeGuard[list[str]]:
     """Whether these are all text, which can then be handled in bulk."""
-    if len(items) < 64:
+    if len(items) < 64 or type(sample := items[32]) is not str or len(sample) > 64:
         return _ONLY_TEXT.issuperset(map(type, items))
-    # Joining them is four times as quick as asking for each one's type.
+    # Joining short ones is four times as quick as asking for each one's type.
     try:
         "".join(items)
     except TypeError:
