@@ -64,18 +64,25 @@ def wait_beside_usage(rig, state_dir):
         }
         waits = {f"{name}, {when}": [] for name in requests for when in ("alone", "beside usage")}
 
-        def sample(when, is_over):
-            for name in itertools.cycle(requests):
+        def sample(names, when, is_over):
+            for name in itertools.cycle(names):
                 waits[f"{name}, {when}"].append(seconds(requests[name]) * 1e3)
                 if is_over():
                     return
 
+        def beside_usage(names):
+            began, adding = time.monotonic(), pool.submit(daemon.ask, op="usage", by="user")
+            sample(names, "beside usage", adding.done)
+            assert sum(group["streams"] for group in adding.result()["groups"]) >= RECORDS
+            return time.monotonic() - began
+
         until = time.monotonic() + 2
-        sample("alone", lambda: time.monotonic() > until)
-        began, adding = time.monotonic(), pool.submit(daemon.ask, op="usage", by="user")
-        sample("beside usage", adding.done)
-        assert sum(group["streams"] for group in adding.result()["groups"]) >= RECORDS
-        return time.monotonic() - began, waits
+        sample(requests, "alone", lambda: time.monotonic() > until)
+        took = beside_usage(requests)
+        # A `list` that waits for the whole report lets no chat be sent meanwhile.
+        waits["chat, beside usage"].clear()
+        beside_usage(["chat"])
+        return took, waits
 
 
 SCENARIOS = (teams, report)

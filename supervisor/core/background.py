@@ -134,6 +134,10 @@ class Flusher:
         self._next.wanted.set()
         return self._next
 
+    @property
+    def is_settled(self) -> bool:
+        return self._last is None or self._last.done.is_set()
+
     async def settle(self) -> None:
         """Wait until all the work so far has been tried."""
         if self._last is not None:

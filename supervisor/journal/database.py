@@ -107,11 +107,13 @@ CREATE TABLE spending (
 }
 FORMAT_VERSION = max(_MIGRATIONS)
 
-# All that `usage` reads but the label, in a tenth of the table's size. It only saves time, so it is
-# no part of the format, and a disk may be too full for it.
-_USAGE_INDEX = """
-CREATE INDEX IF NOT EXISTS for_usage ON streams (
-    n, created, owner, upstream, model, status, input_tokens, output_tokens, cached_tokens,
+# All that `usage` reads but the label, in a tenth of the table's size. Each block of records is in
+# the order of its groups, so nothing is left to sort. It only saves time, so it is no part of the
+# format, and a disk may be too full for it.
+USAGE_BLOCK, USAGE_ORDER = 20_000, "owner, upstream, model, status"
+_USAGE_INDEX = f"""
+CREATE INDEX IF NOT EXISTS by_group ON streams (
+    n / {USAGE_BLOCK}, {USAGE_ORDER}, created, input_tokens, output_tokens, cached_tokens,
     reasoning_tokens, cache_write_tokens, cost, cost_estimated
 ) WHERE status IS NOT NULL
 """

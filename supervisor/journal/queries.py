@@ -25,12 +25,15 @@ _MAX_INTEGER = 2**53
 
 _PLAIN = tuple(name for name in Record.__struct_fields__ if name != "end")
 COLUMNS = (*_PLAIN, "status", *TOKENS, "cost", "cost_estimated", "summary")
+_SELECT = f"SELECT {', '.join(_PLAIN)}, summary, n FROM streams"
+_decode_end = msgspec.json.Decoder(End).decode
 
 
 def _from_row(row: sqlite3.Row) -> Record:
-    fields = {name: row[name] for name in _PLAIN}
-    fields["detached"], fields["kept"] = bool(row["detached"]), bool(row["kept"])
-    return Record(**fields, end=row["summary"] and msgspec.json.decode(row["summary"], type=End))
+    """Of a row that `_SELECT` found. A look-up by name would go through all its columns."""
+    fields = dict(zip(_PLAIN, row, strict=False))
+    fields["detached"], fields["kept"] = bool(fields["detached"]), bool(fields["kept"])
+    return Record(**fields, end=row[-2] and _decode_end(row[-2]))
 
 
 def _to_row(record: Record) -> tuple[Any, ...]:
@@ -103,14 +106,14 @@ def _insert(db: Connection, start: str, rows: Iterable[Sequence[Any]], finish: s
 
 
 def unfinished(db: Connection) -> list[Record]:
-    rows = db.execute("SELECT * FROM streams INDEXED BY unfinished WHERE ended IS NULL ORDER BY n")
+    rows = db.execute(f"{_SELECT} INDEXED BY unfinished WHERE ended IS NULL ORDER BY n")
     return [_from_row(row) for row in rows]
 
 
 def find(db: Connection, prefix: str, owner: str | None) -> list[Record]:
     """At most two of the streams whose ids start with `prefix`."""
     rows = db.execute(
-        "SELECT * FROM streams WHERE id >= :prefix AND id < :prefix || 'g' AND state != 'deleted'"
+        f"{_SELECT} WHERE id >= :prefix AND id < :prefix || 'g' AND state != 'deleted'"
         " AND (:owner IS NULL OR +owner = :owner) LIMIT 2",
         {"prefix": prefix, "owner": owner},
     )
@@ -120,7 +123,7 @@ def find(db: Connection, prefix: str, owner: str | None) -> list[Record]:
 def latest(db: Connection, owner: str) -> Record | None:
     # `n` is only nearly the order of creation, but it says how far back to look.
     row = db.execute(
-        "SELECT * FROM streams INDEXED BY by_created WHERE owner = :owner AND state != 'deleted'"
+        f"{_SELECT} INDEXED BY by_created WHERE owner = :owner AND state != 'deleted'"
         " AND created >= (SELECT created FROM streams WHERE owner = :owner AND state != 'deleted'"
         " ORDER BY n DESC LIMIT 1) ORDER BY created DESC LIMIT 1",
         {"owner": owner},
@@ -129,7 +132,7 @@ def latest(db: Connection, owner: str) -> Record | None:
 
 
 def find_by_key(db: Connection, owner: str, key: str) -> Record | None:
-    sql = "SELECT * FROM streams WHERE owner = ? AND idempotency_key = ?"
+    sql = f"{_SELECT} WHERE owner = ? AND idempotency_key = ?"
     row = db.execute(sql, (owner, key)).fetchone()
     return _from_row(row) if row else None
 
@@ -139,7 +142,7 @@ def page(
 ) -> tuple[list[Record], int | None]:
     """Ended streams, newest first, and the `before` that gives the next page."""
     rows = db.execute(
-        f"SELECT * FROM streams WHERE state = 'ended' AND n < :before {owned_by(owner)}"
+        f"{_SELECT} WHERE state = 'ended' AND n < :before {owned_by(owner)}"
         " ORDER BY n DESC LIMIT :limit + 1",
         {"owner": owner, "before": 2**62 if before is None else before, "limit": limit},
     ).fetchall()

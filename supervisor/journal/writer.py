@@ -106,7 +106,7 @@ class Writer:
 
     async def settle(self) -> None:
         """Wait until everything so far has been tried, or raise `Refused`."""
-        if not await in_time(self.flusher.settle):
+        if not (self.flusher.is_settled or await in_time(self.flusher.settle)):
             raise Refused("storage", _TOO_SLOW)
 
     async def watch(self) -> NoReturn:

@@ -12,9 +12,9 @@ from typing import NoReturn
 
 import trio
 
-READ_SIZE = 128 * 1024
+READ_SIZE = 256 * 1024
 # Among so many sockets a read is shorter, as all the others wait while it is decoded.
-_CROWD, _CROWDED_READ_SIZE = 32, READ_SIZE // 4
+_CROWD, _CROWDED_READ_SIZE = 16, 32 * 1024
 # So many sockets, or for so many seconds, are read before their readers get a turn. Reading them
 # all would double the wait.
 _AT_A_TIME, _LONGEST_TURN = 64, 0.0005

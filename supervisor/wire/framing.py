@@ -5,6 +5,7 @@ import io
 import itertools
 import operator
 import re
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from supervisor.wire.failures import MAX_VALUES, Failure, too_large
@@ -166,15 +167,25 @@ class SseFramer:
         return events
 
     def _read_plain_run(self, lines: list[bytes], events: list[Event]) -> list[bytes]:
-        """Take the events in bulk if each is one line of data. Returns the lines that are left."""
-        start = 1 if lines[0] == b"\n" else 2
-        blanks = lines[start - 1 :: 2]
-        stop = start + 2 * (len(blanks) - 1)
-        values = lines[start:stop:2]
-        if blanks.count(b"\n") < len(blanks) or min(values) < b"data: " or max(values) >= b"data:!":
+        """Take the events in bulk if each is one line of data, and all or none have a name before
+        it. Returns the lines that are left."""
+        if b"\n" not in lines[:4]:
             return lines
+        start = lines.index(b"\n") + 1
+        step = 2 if lines[start + 1] == b"\n" else 3
+        blanks = lines[start - 1 :: step]
+        stop = start + step * (len(blanks) - 1)
+        values = lines[start + step - 2 : stop : step]
+        if blanks.count(b"\n") < len(blanks) or not _all_are(b"data", values):
+            return lines
+        names: Iterator[bytes] = itertools.repeat(b"")
+        if step == 3:
+            name_in = {line: line[7:-1] for line in set(lines[start:stop:step])}
+            if not _all_are(b"event", name_in):
+                return lines
+            names = map(name_in.__getitem__, lines[start:stop:step])
         self._read(lines[:start], events)
-        events += zip(itertools.repeat(b""), map(_value_of, values))
+        events += zip(names, map(_value_of, values), strict=False)
         return lines[stop:]
 
     def _read(self, lines: list[bytes], events: list[Event]) -> None:
@@ -245,6 +256,11 @@ class SseFramer:
         self._data = self._early = None
         self._more.clear()
         self._spans_lines = False
+
+
+def _all_are(field: bytes, lines: Collection[bytes]) -> bool:
+    """Whether each line is the field, a colon, a space and a value. `!` follows the space."""
+    return min(lines) >= field + b": " and max(lines) < field + b":!"
 
 
 def _is_quick_to_read(data: bytes) -> bool:

@@ -102,6 +102,6 @@ async def test_records_count_in_whatever_order_they_were_created(daemon, mock):
 async def test_a_disk_too_full_for_the_index_gives_the_same_figures(daemon, mock):
     await with_labels(daemon, mock, 50, "NULL")
     with_index = await daemon.ask(op="usage")
-    execute(daemon.state_dir / "journal.db", "DROP INDEX for_usage")
+    execute(daemon.state_dir / "journal.db", "DROP INDEX by_group")
     assert await daemon.ask(op="usage") == with_index
     assert with_index["groups"][0]["streams"] == 50

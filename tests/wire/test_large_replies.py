@@ -62,6 +62,8 @@ def test_a_broken_whole_reply_is_not_read_again_line_by_line(tail, reason):
         body = [b"[\n" * 1_000_000, tail]
         assert read("ollama", body, content_type="application/json").failure.reason == reason
 
+    # The first run in a process compiles patterns.
+    run()
     assert calls_made(run) < 200
 
 

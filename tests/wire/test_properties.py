@@ -75,6 +75,23 @@ def test_any_cut_gives_the_same_events(as_json):
         assert events(split(body, rng)) == events([body])
 
 
+@pytest.mark.parametrize("as_json", [True, False])
+@pytest.mark.parametrize("names", [[b""], [b"event: a\n", b"event: error\n", b"event: \n"]])
+def test_a_long_run_of_events_reads_as_it_does_line_by_line(as_json, names):
+    def events(pieces):
+        framer = SseFramer(10_000, json=as_json)
+        return [event for piece in pieces for event in framer.feed(piece)] + framer.close()
+
+    rng = random.Random(3)
+    for _ in range(1000):
+        run = b"".join(b'%sdata: {"n":%d}\n\n' % (rng.choice(names), n) for n in range(12))
+        lines = run.splitlines(keepends=True)
+        for _ in range(rng.randint(0, 2)):
+            lines[rng.randrange(len(lines))] = rng.choice([*SCRAPS, b"event:b", b"id: 1"]) + b"\n"
+        body, cut = b"".join(lines), rng.randrange(60)
+        assert events([body[:cut], body[cut:]]) == events(lines)
+
+
 def test_text_is_the_same_however_events_cut_it():
     rng = random.Random(2)
     words = ["<think>", "</think>", "<", "</th", " ", "\n" * 5, "a", "\ud83d", "\ude00"]
