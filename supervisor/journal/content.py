@@ -73,6 +73,8 @@ class Tail:
 
 def masked(db: Connection, rows: Sequence[Row]) -> Iterator[tuple[str, int, bytes]]:
     """The rows as they are stored. A stream without a key has been erased, and gets none."""
+    if not rows:
+        return iter(())
     # One row for them all, as fetching each would give up the GIL.
     (found,) = db.execute(
         "SELECT json_group_object(stream, secret) FROM keys"

@@ -123,6 +123,7 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = ON;
 PRAGMA temp_store = MEMORY;
+PRAGMA wal_autocheckpoint = 2000;
 PRAGMA journal_size_limit = 16777216;
 """
 
