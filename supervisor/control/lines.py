@@ -1,6 +1,9 @@
 """Lines over a client's non-blocking socket."""
 
+import contextlib
 import socket
+
+import trio
 
 from supervisor.errors import Refused
 from supervisor.net.accepting import FIRST_READ
@@ -14,6 +17,7 @@ class LineSocket(ClientSocket):
         self._buffer = bytearray()
         self._scanned = 0
         self._skipping = False
+        self._is_new = True
 
     async def receive(self) -> bytes:
         """The next line; what is left at EOF; then nothing.
@@ -21,6 +25,14 @@ class LineSocket(ClientSocket):
         Raises `Refused` as soon as a line cannot be held, and then skips the rest of it.
         """
         buffer = self._buffer
+        if self._is_new:
+            # A request mostly comes with its connection, and each turn of a busy loop takes long.
+            self._is_new = False
+            with contextlib.suppress(BlockingIOError):
+                buffer += self.socket.recv(FIRST_READ)
+        else:
+            # Requests sent ahead are already here, and must not keep other clients waiting.
+            await trio.lowlevel.checkpoint()
         try:
             while (end := buffer.find(b"\n", self._scanned)) < 0:
                 self.check_size(len(buffer))

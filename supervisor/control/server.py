@@ -109,8 +109,6 @@ class ControlServer:
         with trio.CancelScope() as scope:
             self._idle.add(scope)
             try:
-                # Requests sent ahead are already here, and must not keep other clients waiting.
-                await trio.lowlevel.checkpoint()
                 return await lines.receive()
             finally:
                 self._idle.remove(scope)

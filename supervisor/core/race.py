@@ -97,8 +97,8 @@ class Race:
 
     @property
     def last_event(self) -> float | None:
-        times = (attempt.clocks.last_event for attempt in self._attempts)
-        return max((time for time in times if time is not None), default=None)
+        times = [at for attempt in self._attempts if (at := attempt.clocks.last_event) is not None]
+        return max(times) if times else None
 
     @property
     def upstream(self) -> str | None:
@@ -276,10 +276,10 @@ class Race:
         self._watcher.wake()
 
     def activity(self) -> Activity:
-        stages = {attempt.clocks.stage for attempt in self._attempts}
+        stages = [attempt.clocks.stage for attempt in self._attempts]
         if Stage.BLOCKED in stages:
             return "blocked"
-        if stages <= {Stage.CONNECTING}:
+        if stages.count(Stage.CONNECTING) == len(stages):
             return "connecting"
         return "answering" if self._answers and self.clocks.thinking is Thinking.NO else "thinking"
 
@@ -287,8 +287,11 @@ class Race:
         return tuple(attempt.record(None, self.origin) for attempt in self._attempts)
 
     def next_named_expiry(self) -> Expiry:
-        own = [attempt.clocks.next_expiry() for attempt in self._attempts]
-        return min([self.clocks.next_expiry(), *(e for e in own if e[1])], key=lambda e: e[0])
+        nearest = self.clocks.next_expiry()
+        for attempt in self._attempts:
+            if (own := attempt.clocks.next_expiry())[1] and own[0] < nearest[0]:
+                nearest = own
+        return nearest
 
     def _next_deadline(self) -> float:
         deadline = math.inf

@@ -399,19 +399,21 @@ class StreamTask:
 
     def status(self) -> StreamStatus:
         now, race, (upstream, model) = trio.current_time(), self._race, self._target()
-        activity, (deadline, clock) = race.activity(), race.next_named_expiry()
-        if self.phase is Phase.QUEUED:
-            deadline, clock = now + self.plan.queue_limit - self._time_queued(), "queue"
-        elif self.phase not in _LIVE:
-            deadline, clock = NEVER
-        activities: dict[Phase, Activity] = {
-            Phase.QUEUED: "queued",
-            Phase.ATTEMPTING: activity,
-            Phase.BACKOFF: "backoff",
-        }
-        activity = activities.get(self.phase, "blocked")
+        activity: Activity
+        waiting_for = self._shared.scheduler.waiting_for(self._place)[1]
+        if (phase := self.phase) is Phase.ATTEMPTING:
+            activity, (deadline, clock) = race.activity(), race.next_named_expiry()
+        elif phase is Phase.QUEUED:
+            activity, clock = "queued", "queue"
+            deadline = now + self.plan.queue_limit - self._time_queued()
+        elif phase is Phase.BACKOFF:
+            activity, (deadline, clock) = "backoff", race.next_named_expiry()
+        else:
+            activity, (deadline, clock) = "blocked", NEVER
         blocker = self._sinks.blocked_by() if activity == "blocked" else None
-        is_short = self.phase is Phase.ATTEMPTING and activity == "blocked" and not blocker
+        if activity == "blocked" and phase is Phase.ATTEMPTING and not blocker:
+            waiting_for = "memory"
+        last_event = race.last_event
         return StreamStatus(
             id=self.id,
             owner=self.plan.owner,
@@ -420,12 +422,10 @@ class StreamTask:
             upstream=upstream,
             model=model,
             phase=activity,
-            waiting_for="memory"
-            if is_short
-            else self._shared.scheduler.waiting_for(self._place)[1],
+            waiting_for=waiting_for,
             age=now - self._recovery.accepted,
             seq=len(self.log.items) + (self.log.end is not None),
-            last_event=None if race.last_event is None else now - race.last_event,
+            last_event=None if last_event is None else now - last_event,
             think=race.clocks.think_spent,
             think_limit=_finite(race.clocks.think_limit),
             deadline=_finite(max(0.0, deadline - now)),

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Unpack
 
 import attrs
@@ -176,14 +176,19 @@ class Supervisor:
         those of `owner` if one is given, and with `search` in their id, label, owner or upstream.
         """
         config, scheduler, own = self.config, self._shared.scheduler, self._own_transport
-        tasks = [
-            task
-            for task in (() if limit == 0 else self._streams.values())
-            if task.phase is not Phase.ENDED and owner in (None, task.plan.owner)
-        ]
-        if search:
-            tasks = [task for task in tasks if task.mentions(search)]
-        tasks.sort(key=lambda task: task.phase is Phase.QUEUED)
+
+        def listed(*, are_queued: bool) -> Iterator[StreamTask]:
+            queued, ended = Phase.QUEUED, Phase.ENDED
+            return (
+                task
+                for task in self._streams.values()
+                if (task.phase is queued) is are_queued
+                and task.phase is not ended
+                and owner in (None, task.plan.owner)
+                and (not search or task.mentions(search))
+            )
+
+        tasks = itertools.chain(listed(are_queued=False), listed(are_queued=True))
         queued = scheduler.queued_by_upstream()
         return Statistics(
             running=self.memory.running,

@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 Reply = dict[str, Any]
 
+# Other tasks get a turn between listing so many and encoding them.
+_MANY_STREAMS = 500
+
 
 # For a class that `arguments` makes.
 operation_arguments = attrs.frozen(field_transformer=checked, slots=False, eq=False, repr=False)
@@ -73,7 +76,8 @@ class Reports(msgspec.Struct, frozen=True):
     async def status(self, fields: dict[str, Any]) -> Reply:
         query, supervisor = arguments(fields, _Status), self._service.supervisor
         found = supervisor.statistics(limit=query.limit, owner=self._viewer, search=query.search)
-        await trio.lowlevel.checkpoint()
+        if len(found.streams) > _MANY_STREAMS:
+            await trio.lowlevel.checkpoint()
         nodes: Sequence[NodeStatus] = ()
         # A key may be an outsider's.
         is_outsider = self._viewer is not None and self._viewer.startswith(KEY_PREFIX)
