@@ -99,11 +99,9 @@ def detached(rig, table):
         with rig.daemon() as daemon:
             cpu, memory = daemon.cpu(), daemon.memory()
             submit_many(daemon, count, "events=30 rate=1")
-            peak, waits, most = 0, [], 0
+            peak = most = 0
             while True:
-                began = time.perf_counter()
                 running = daemon.ask(op="status", limit=100)["running"]
-                waits.append(time.perf_counter() - began)
                 peak, most = max(peak, daemon.memory()), max(most, running)
                 if not running:
                     break
@@ -113,25 +111,48 @@ def detached(rig, table):
             assert usage["completed"] == most == count, (usage, most)
             shown = daemon.ask(op="show", id=daemon.ask(op="list")["streams"][0]["id"])
             assert len(shown["result"]["text"]) == 30 * 12
-        return cpu / count * 1e3, (peak - memory) / count / 1024, max(waits) * 1e3
+        return cpu / count * 1e3, (peak - memory) / count / 1024
 
     # One round, as each figure is already the mean of a thousand streams or more.
     runs = {
         f"{count:,} streams": [table.take(functools.partial(run, count), alone=count > 1000)]
         for count in (1000, 10_000)
     }
-    cpu, memory, _ = (
+    cpu, memory = (
         table.show(
             f"Detached streams, {what}", unit, {n: [r[i] for r in rs] for n, rs in runs.items()}
         )
-        for i, (what, unit) in enumerate(
-            [("CPU", "ms each"), ("memory", "KiB each"), ("slowest status", "ms")]
-        )
+        for i, (what, unit) in enumerate([("CPU", "ms each"), ("memory", "KiB each")])
     )
     table.target("KiB per stream at 10,000", memory["10,000 streams"], most=60)
     table.target(
         "cost at 10,000 over that at 1,000", cpu["10,000 streams"] / cpu["1,000 streams"], most=1.3
     )
+
+
+def status(rig, table):
+    """It is asked for every 20 ms, from the first stream's start until the last one's end."""
+
+    def slowest(count, events):
+        with rig.daemon() as daemon, concurrent.futures.ThreadPoolExecutor(1) as pool:
+            submitting = pool.submit(submit_many, daemon, count, f"events={events} rate=1")
+            longest = most = 0
+            while True:
+                is_last, began = submitting.done(), time.perf_counter()
+                running = daemon.ask(op="status", limit=100)["running"]
+                longest, most = max(longest, time.perf_counter() - began), max(most, running)
+                if is_last and not running:
+                    break
+                time.sleep(0.02)
+            submitting.result()
+            assert most == count, most
+        return longest * 1e3
+
+    contenders = {
+        f"{count:,} streams": functools.partial(slowest, count, events)
+        for count, events in [(1000, 4), (10_000, 15)]
+    }
+    table.compare("Detached streams, slowest status", "ms", contenders, alone=True)
 
 
 def submit_many(daemon, count, prompt):
@@ -240,4 +261,4 @@ def ask(rig, table):
     table.target("ask, through a running daemon, times quicker than llm", ratio, least=5)
 
 
-SCENARIOS = (doors, idle, detached, journal, ask)
+SCENARIOS = (doors, idle, detached, status, journal, ask)

@@ -84,7 +84,8 @@ def _tune() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # With thousands of streams, the default makes long pauses to find very little garbage.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
+    # The middle generation is kept small, as the loop stands still while it is searched.
+    gc.set_threshold(20_000, 2, 100)
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in _MALLOC.items():
             ctypes.CDLL(None).mallopt(parameter, value)
