@@ -55,6 +55,14 @@ class Plan:
     Raises `Refused` if the request cannot be served as it stands.
     """
 
+    __slots__ = (
+        "_encoded", "_endpoints", "_is_trimmed", "_key", "_longest_wait", "_model", "_native",
+        "_prepared", "_prompt", "_refusing", "_secrets", "allowance", "checks_schema",
+        "class_schema", "config", "conversation", "created", "detached", "extra_size", "first",
+        "handover", "label", "max_outage", "own_limits", "owner", "queue_limit", "recover", "route",
+        "scope", "size", "spare", "store", "tap", "total_limit",
+    )  # fmt: skip
+
     def __init__(
         self,
         request: Request,
