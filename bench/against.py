@@ -21,8 +21,8 @@ class Side(Table):
     """Keeps one revision's samples of our rows, and prints nothing."""
 
     has_peers = False
-    # A difference of 5% takes more rounds to show.
-    cpu_rounds = 2 * ROUNDS - 1
+    # A difference of 5% takes more rounds to show, and yet more if a sample is over in a moment.
+    cpu_rounds, brief_rounds = 2 * ROUNDS - 1, 4 * ROUNDS - 1
 
     def __init__(self, number, meeting, ended):
         self.tables = {}

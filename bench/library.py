@@ -197,10 +197,10 @@ def scaling(rig, table):
     ]:
         loads = {f"{n:,}": dataclasses.replace(load, **{field: n}) for n in (usual, usual * 10)}
         reports = {
-            name: [
-                table.take(functools.partial(rig.read, reader, load)) for _ in range(table.rounds)
-            ]
-            for name, load in loads.items()
+            name: [table.take(functools.partial(rig.read, reader, load)) for _ in range(rounds)]
+            for (name, load), rounds in zip(
+                loads.items(), (table.brief_rounds, table.rounds), strict=True
+            )
         }
         for unit, key, scale in [("ms of CPU", "cpu", 1e3), ("MiB at the peak", "grew", 2**-20)]:
             samples = {name: [r[key] * scale for r in runs] for name, runs in reports.items()}

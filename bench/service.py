@@ -74,7 +74,7 @@ def idle(rig, table):
 
     # They start one by one, and then idle side by side.
     with contextlib.ExitStack() as stack:
-        for _ in range(table.rounds):
+        for _ in range(table.brief_rounds):
             for name, start in servers.items():
                 enter = functools.partial(stack.enter_context, start())
                 started[name].append(table.take(enter, alone=True))
@@ -217,7 +217,7 @@ def journal(rig, table):
 
     sizes = {f"{n:,} past streams": filled_journal(rig, n) for n in (10_000, 1_000_000)}
     runs = {name: [] for name in sizes}
-    for _ in range(table.rounds):
+    for _ in range(table.brief_rounds):
         for name, state_dir in sizes.items():
             runs[name].append(table.take(functools.partial(times, state_dir), alone=True))
     for what in ("start-up", "list", "show"):

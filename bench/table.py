@@ -16,7 +16,7 @@ def at_once(actions, most=None):
 
 class Table:
     has_peers = True
-    rounds = cpu_rounds = ROUNDS
+    rounds = cpu_rounds = brief_rounds = ROUNDS
 
     def __init__(self):
         self.figures = {}

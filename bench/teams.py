@@ -44,7 +44,8 @@ def report(rig, table):
     """Requests that go through the door, and read the journal, while `usage` adds it all up."""
     state_dir = filled_journal(rig, RECORDS)
     measure = functools.partial(wait_beside_usage, rig, state_dir)
-    took, runs = zip(*(table.take(measure, alone=True) for _ in range(table.rounds)), strict=True)
+    samples = [table.take(measure, alone=True) for _ in range(table.brief_rounds)]
+    took, runs = zip(*samples, strict=True)
     table.show("Usage over 1,000,000 records", "s", {"streamsup": took})
     table.show("Other requests, p99", "ms", {n: [p99(run[n]) for run in runs] for n in runs[0]})
     longest = max(max(*run["chat, beside usage"], *run["list, beside usage"]) for run in runs)

@@ -1,6 +1,7 @@
 """TCP connections, with or without TLS, and the one task that reads them all."""
 
 import contextlib
+import mmap
 import select
 import selectors
 import socket
@@ -47,7 +48,8 @@ class Poller:
 
     def __init__(self) -> None:
         # For every socket to read into. A new one this large would cost each read an mmap.
-        self.buffer = self._whole_buffer = memoryview(bytearray(READ_SIZE))
+        # Unlike a bytearray, it takes memory only as far as it has been filled.
+        self.buffer = self._whole_buffer = memoryview(mmap.mmap(-1, READ_SIZE, mmap.MAP_PRIVATE))
         self._selector = getattr(select, "epoll", _Selector)()
         self._watched: dict[int, TcpConnection] = {}
 
