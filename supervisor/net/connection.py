@@ -1,7 +1,6 @@
 """TCP connections, with or without TLS, and the one task that reads them all."""
 
 import contextlib
-import mmap
 import select
 import selectors
 import socket
@@ -13,9 +12,9 @@ from typing import NoReturn
 
 import trio
 
-READ_SIZE = 256 * 1024
+READ_SIZE = 128 * 1024
 # Among so many sockets a read is shorter, as all the others wait while it is decoded.
-_CROWD, _CROWDED_READ_SIZE = 16, 32 * 1024
+_CROWD, _CROWDED_READ_SIZE = 16, READ_SIZE // 4
 # So many sockets, or for so many seconds, are read before their readers get a turn. Reading them
 # all would double the wait.
 _AT_A_TIME, _LONGEST_TURN = 64, 0.0005
@@ -48,8 +47,7 @@ class Poller:
 
     def __init__(self) -> None:
         # For every socket to read into. A new one this large would cost each read an mmap.
-        # Unlike a bytearray, it takes memory only as far as it has been filled.
-        self.buffer = self._whole_buffer = memoryview(mmap.mmap(-1, READ_SIZE, mmap.MAP_PRIVATE))
+        self.buffer = self._whole_buffer = memoryview(bytearray(READ_SIZE))
         self._selector = getattr(select, "epoll", _Selector)()
         self._watched: dict[int, TcpConnection] = {}
 

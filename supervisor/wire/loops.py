@@ -133,18 +133,14 @@ class LoopGuard:
     Add each batch to `unread`, and call `look` once the reply's size has reached `due`.
     """
 
-    __slots__ = ("_least", "_size", "_tails", "due", "unread")
+    __slots__ = ("_least", "_size", "_tails", "due", "held", "unread")
 
     def __init__(self, least: int) -> None:
         self.unread: list[Packed] = []
         self.due = self._least = least
-        self._size = 0
+        # The most bytes that its tails take.
+        self.held = self._size = 0
         self._tails: dict[Hashable, _Tail] = {}
-
-    @property
-    def held(self) -> int:
-        """The most bytes that its tails take."""
-        return sum(len(t.text) * (1 if t.text.isascii() else 4) for t in self._tails.values())
 
     def look(self, size: int, *, is_last: bool = False) -> Loop | None:
         are_large = size - self._size >= _LARGE_DELTA * len(self.unread)
@@ -161,7 +157,10 @@ class LoopGuard:
                 if not (place == "reasoning" and _is_keep_alive(unit)):
                     return Loop(place if isinstance(place, str) else "tool call", unit)
                 del self._tails[place]
-        self.due = size + min([self._least, *(t.due - t.length for t in self._tails.values())])
+        self.due, self.held = size + self._least, 0
+        for tail in self._tails.values():
+            self.due = min(self.due, size + tail.due - tail.length)
+            self.held += len(tail.text) * (1 if tail.text.isascii() else 4)
         return None
 
 
