@@ -61,6 +61,9 @@ _SENT_AT_ONCE = 4096
 # So much of a body is copied, to share a write with its head.
 _WITH_HEAD = 32 * 1024
 
+# A long read of fewer events than this is topped up, as handing it on costs as much as several.
+_FEW_PIECES = 64
+
 _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 
 
@@ -211,7 +214,8 @@ class ClientExchange(httpx.AsyncByteStream):
             # Nobody is ready for more. Leaving it in the socket is what holds the server back.
             self._connection.listen(None)
             return
-        self._read()
+        if self._read() > READ_SIZE // 2 and 1 < len(response.body) < _FEW_PIECES:
+            self._read()
         self._offer()
         if response.complete or self._error or (self._consume is None and response.status):
             self._connection.listen(None)
@@ -219,7 +223,8 @@ class ClientExchange(httpx.AsyncByteStream):
             if self._upload and (self._error is not None or response.status >= 300):
                 self._upload.cancel()
 
-    def _read(self) -> None:
+    def _read(self) -> int:
+        """Returns the bytes read, or 0 if there will be no more."""
         response = self._response
         assert response.parser is not None
         try:
@@ -229,12 +234,12 @@ class ClientExchange(httpx.AsyncByteStream):
                 response.parser.feed_data(data)
         except OSError as error:
             self._error = httpx.ReadError(error.strerror or str(error))
-            return
+            return 0
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             response.keep_alive = False
             if not response.complete:
                 self._error = httpx.RemoteProtocolError(f"the reply is not valid HTTP: {error}")
-            return
+            return 0
         self._without_body = 0 if response.body else self._without_body + len(data)
         if self._without_body > MAX_HEAD:
             self._error = httpx.RemoteProtocolError(f"headers are longer than {MAX_HEAD} bytes")
@@ -242,6 +247,7 @@ class ClientExchange(httpx.AsyncByteStream):
             response.complete = response.ends_at_close()
             if not response.complete:
                 self._error = httpx.RemoteProtocolError("the server closed the connection")
+        return 0 if response.complete or self._error else len(data)
 
     def _offer(self) -> None:
         consume, body = self._consume, self._response.body
