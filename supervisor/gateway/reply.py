@@ -48,7 +48,7 @@ class DoorReply:
             data = self._ending(end)
             if self.must_spread:
                 return self._texts.fill(data)
-        elif relay is None or Retry in map(type, batch):
+        elif relay is None or (self._retries < self._tap.retries and Retry in map(type, batch)):
             data = self._written(batch)
         else:
             # A client that is far behind gets its events at the pace of the chunks.

@@ -264,7 +264,7 @@ class Decoder:
         for name, data in events:
             if out.ended:
                 break
-            if len(data) > PART:
+            if (length := len(data)) > PART:
                 self._check(data)
             out.answering = False
             if self._raw and name != HEARTBEAT[0]:
@@ -276,10 +276,10 @@ class Decoder:
                         continue
                     before = len(batch)
                     dialect.event(name, data)
-                    if len(data) > longest:
-                        data = self._shortened(data, longest)
+                    if length > longest:
+                        length = len(data := self._shortened(data, longest))
                     kept.append((name, data, batch[before:]))
-                    size += len(data) + _EVENT_OVERHEAD
+                    size += length + _EVENT_OVERHEAD
                 elif name == b"error":
                     dialect.error(json_or_text(data))
                 elif name == WholeFramer.REPLY:

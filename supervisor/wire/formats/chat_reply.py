@@ -1,7 +1,5 @@
 """Replies of OpenAI's chat API."""
 
-import itertools
-import operator
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -299,12 +297,15 @@ class ChatRelay(EventRelay):
         before, after, new_before, new_after = self._around
         if self.held or not before:
             return None
-        made = list(itertools.chain.from_iterable(map(operator.itemgetter(2), events)))
+        try:
+            made = [chunk for _, _, (chunk,) in events]
+        except ValueError:
+            return None
         if not is_all_text(made):
             return None
         texts = _ENCODER.encode_lines(made)[:-1]
         expected = before + texts.replace(b"\n", after + b"\n" + before) + after
-        if b"\n".join(map(operator.itemgetter(1), events)) != expected:
+        if b"\n".join([data for _, data, _ in events]) != expected:
             return None
         return [new_before, texts.replace(b"\n", new_after + new_before), new_after]
 
