@@ -128,8 +128,9 @@ class Race:
                         self._meter(twin)
                         nursery.start_soon(twin.run, transport)
             [last] = self._attempts
-            self._hear(last)
-            self._count(last)
+            if not last.is_heard:
+                self._hear(last)
+            self._is_within_limit(last)
             # Tool calls go out only if nothing can still come between them and `completed`.
             await trio.lowlevel.checkpoint_if_cancelled()
             failure = last.conclude() or await self._check(last, runner)
@@ -343,21 +344,25 @@ class Race:
     def _count(self, attempt: Attempt) -> bool:
         """Count what is held against the limits, and say whether more may be read now."""
         self._counted += self._uncounted
-        limits, reply, self._uncounted = self._plan.config.limits, attempt.reply, 0
+        reply, self._uncounted = attempt.reply, 0
         held = self._earlier_resident + reply.resident + attempt.buffered + attempt.source.size
         self._log.count(self._plan.extra_size + held)
         if reply.on_logged is not None:
             reply.on_logged(self._log.items)
         self._meter(attempt)
         growth = self._memory.may_grow(self._log.id, self._log.resident)
-        assert self._runner is not None
-        self._may_grow = False
-        if self._earlier_size + reply.size > limits.output_bytes:
-            self._runner.abort(too_large("the output", "output_bytes", limits.output_bytes))
-        elif growth is Growth.STOP and not attempt.has_hung_up:
-            self._runner.abort(
-                too_large("all output together", "memory_bytes", limits.memory_bytes)
-            )
-        else:
-            self._may_grow = growth is Growth.GO
+        self._may_grow = self._is_within_limit(attempt) and growth is Growth.GO
+        if growth is Growth.STOP and not attempt.has_hung_up:
+            self._abort(too_large("all output together", "memory_bytes", self._memory.limit))
         return self._may_grow
+
+    def _is_within_limit(self, attempt: Attempt) -> bool:
+        """Whether the output is. If not, the stream is aborted."""
+        limit = self._plan.config.limits.output_bytes
+        if not (is_within := self._earlier_size + attempt.reply.size <= limit):
+            self._abort(too_large("the output", "output_bytes", limit))
+        return is_within
+
+    def _abort(self, failure: Failure) -> None:
+        assert self._runner is not None
+        self._runner.abort(failure)

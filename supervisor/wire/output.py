@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, Protocol
 
-import attrs
 import msgspec
 
 from supervisor.chunks import (
@@ -48,8 +47,7 @@ class _Counts(Protocol):
     def counted(self) -> Usage: ...
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
-class Expected:
+class Expected(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     """What the request says about its reply. `echo` is given only for a continuation."""
 
     upstream: str = ""
@@ -61,6 +59,10 @@ class Expected:
     has_stop: bool = False
     # What is in the closed think block that the request ended with, if it did.
     thoughts: str = ""
+
+    def __repr__(self) -> str:
+        """Without its URL, which can hold a key."""
+        return f"<reply from {self.upstream}>"
 
 
 class ReplyBuilder:
