@@ -116,7 +116,9 @@ def short(rig, table):
     contenders = {
         n: lambda r=r: rig.read(r, load)["cpu"] / load.requests * 1e6 for n, r in READERS.items()
     }
-    got = table.compare("20-event requests", "µs of CPU per request", contenders)
+    got = table.compare(
+        "20-event requests", "µs of CPU per request", contenders, table.brief_rounds
+    )
     table.target(
         "short requests, times better than the SDK",
         got["openai SDK"] / got["stream-supervisor"],
