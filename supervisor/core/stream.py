@@ -10,7 +10,7 @@ import httpx
 import msgspec
 import trio
 
-from supervisor.chunks import Chunk, End, Retry, Timings, Usage
+from supervisor.chunks import Chunk, End, Reason, Retry, Timings, Usage
 from supervisor.core import tracing
 from supervisor.core.attempt import Attempt
 from supervisor.core.clocks import NEVER, Thinking, timed_out
@@ -156,8 +156,16 @@ class StreamTask:
         await trio.lowlevel.checkpoint_if_cancelled()
         upstream, discard = await self._recovery.take_over(self.log)
         self._earlier_attempts += 1
-        number = self._earlier_attempts + 1
-        self.log.append([Retry(0, number, upstream, "interrupted", 0.0, discard)])
+        await self._announce_retry(upstream, "interrupted", 0.0, discard)
+
+    async def _announce_retry(
+        self, upstream: str, reason: Reason, delay: float, discard: bool
+    ) -> None:
+        """Tell the readers; and the recorder too, if the stream could now be run afresh."""
+        number = self._earlier_attempts + len(self._recovery.timeline) + 1
+        if tap := self.plan.tap:
+            tap.retries += 1
+        self.log.append([Retry(0, number, upstream, reason, delay, discard)])
         if self._shared.recorder is not None and not self._recovery.continues:
             await self._shared.recorder.waiting(self.record())
 
@@ -198,18 +206,11 @@ class StreamTask:
         self._move_to(Phase.BACKOFF)
         self.plan.trim()
         scheduler.leave(self._place)
-        number = self._earlier_attempts + len(recovery.timeline) + 1
-        reason, discard = (
-            "think" if step.wraps_up and step.fresh_budget else failure.reason,
-            recovery.take(step, self.log),
-        )
-        if tap := self.plan.tap:
-            tap.retries += 1
-        self.log.append([Retry(0, number, step.upstreams[0], reason, step.delay, discard)])
+        reason = "think" if step.wraps_up and step.fresh_budget else failure.reason
+        discard = recovery.take(step, self.log)
         if step.fresh_budget:
             clocks.renew_think_budget()
-        if self._shared.recorder is not None and not step.continues:
-            await self._shared.recorder.waiting(self.record())
+        await self._announce_retry(step.upstreams[0], reason, step.delay, discard)
         if self._may_withdraw:
             self.withdraw()
         with clocks.running(Thinking.YES):
