@@ -235,6 +235,17 @@ async def test_a_bug_in_a_dialect_ends_only_its_stream(caplog, monkeypatch):
     assert "ZeroDivisionError" in caplog.text
 
 
+async def test_a_cancel_closes_the_socket_before_any_other_task_runs():
+    mock = MockUpstream(["Hi", stall()])
+    async with mock.listen() as url, supervise(None, upstream(url)) as sup:
+        async with sup.stream("Hi") as stream:
+            await anext(stream)
+            assert sup.statistics().open_connections == 1
+            stream.cancel()
+            assert sup.statistics().open_connections == 0
+    assert (outcome(stream.result), stream.result.text) == (("cancelled", "client"), "Hi")
+
+
 async def test_statistics_say_why_a_stream_is_quiet(autojump_clock):
     mock = MockUpstream([wait(2), think("hm"), wait(8), repeat("a", every=1, times=5)])
     async with supervise(mock, upstream(concurrency=1), timeouts=Timeouts(think=60)) as sup:

@@ -241,3 +241,9 @@ async def test_a_script_can_loop_and_wrap_up():
     script = '[[{"wrap_up": ["42"]}, {"loop": "round and round ", "reasoning": true}]]'
     mock = MockUpstream(*parse_script(script))
     assert (await result_of(mock, upstream(dialect="ollama", wrap_up=True))).text == "42"
+
+
+@pytest.mark.parametrize(("times", "expected"), [(99, COMPLETED), (150, ("failed", "repetition"))])
+async def test_a_loop_of_large_deltas_that_ends_by_itself(times, expected, autojump_clock):
+    mock = MockUpstream([repeat("again, " * 500, every=0.01, times=times)])
+    assert outcome(await result_of(mock, upstream(), recover="fail")) == expected

@@ -99,6 +99,22 @@ async def test_records_count_in_whatever_order_they_were_created(daemon, mock):
     assert group["streams"] == 30_001 - 5
 
 
+@pytest.mark.parametrize("has_index", [True, False])
+async def test_each_grouping_adds_up_over_many_records(daemon, mock, has_index):
+    await with_labels(daemon, mock, 45_000, "NULL")
+    execute(
+        daemon.state_dir / "journal.db",
+        "UPDATE streams SET owner = n % 3, upstream = n % 5, model = n % 7, output_tokens = n,"
+        " status = iif(n % 2, 'completed', 'failed');" + "DROP INDEX by_group" * (not has_index),
+    )
+    for by, count in [("user", 3), ("upstream", 5), ("model", 7)]:
+        groups = (await daemon.ask(op="usage", by=by))["groups"]
+        members = {str(r): [n for n in range(1, 45_002) if n % count == r] for r in range(count)}
+        assert [(g["name"], g["streams"], g["completed"], g["output_tokens"]) for g in groups] == [
+            (name, len(ns), sum(n % 2 for n in ns), sum(ns)) for name, ns in members.items()
+        ]
+
+
 async def test_a_disk_too_full_for_the_index_gives_the_same_figures(daemon, mock):
     await with_labels(daemon, mock, 50, "NULL")
     with_index = await daemon.ask(op="usage")
