@@ -78,18 +78,11 @@ class ControlServer:
         lines = LineSocket(sock, self.service.clients)
         try:
             session = Session(lines, peer_uid(sock), self)
-            while not self._accepting.cancel_called:
-                try:
-                    if (fields := await self._next_request(lines)) is None:
-                        break
-                    await session.answer(fields)
-                    continue
-                except Refused as error:
-                    reply = {"type": "error", "code": error.code, "message": error.message}
-                finally:
-                    # A connection that waits must not hold on to its last request.
-                    fields = None
-                await lines.send(encode_lines([reply]))
+            is_open = True
+            while is_open and not self._accepting.cancel_called:
+                # What a client sent before it left is carried out, though no reply can reach it.
+                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                    is_open = await self._answer_next(session, lines)
         except OSError:
             pass
         except Exception:
@@ -98,6 +91,20 @@ class ControlServer:
             lines.close()
             if not self._accepting.cancel_called:
                 self._reserve.refill()
+
+    async def _answer_next(self, session: Session, lines: LineSocket) -> bool:
+        """False if there are no more requests."""
+        try:
+            if (fields := await self._next_request(lines)) is None:
+                return False
+            await session.answer(fields)
+            return True
+        except Refused as error:
+            reply = {"type": "error", "code": error.code, "message": error.message}
+        # A client that is slow to read must not keep its request in memory.
+        fields = None
+        await lines.send(encode_lines([reply]))
+        return True
 
     async def _next_request(self, lines: LineSocket) -> dict[str, Any] | None:
         while line := await self._next_line(lines):

@@ -284,4 +284,4 @@ class Statistics:
 
 def matches_search(search: str, *names: str | None) -> bool:
     """Whether any of a stream's id, label, owner and upstream has `search`, in any letter case."""
-    return search.casefold() in "\n".join(filter(None, names)).casefold()
+    return any(search.casefold() in name.casefold() for name in filter(None, names))

@@ -157,7 +157,7 @@ class Transport(httpx.AsyncBaseTransport):
         began = trio.current_time()
         try:
             await trace(SENDING, {})
-            self._upload_check.ring_by(trio.current_time() + UPLOAD_CHECK_SECONDS)
+            self._upload_check.ring_by(began + UPLOAD_CHECK_SECONDS)
             return await exchange.start(head, request.content)
         except BaseException as error:
             exchange.close()

@@ -17,7 +17,8 @@ _DELTAS = 100
 _NEEDLE = 64
 _CANDIDATES = 8
 _STRIDE = 256
-_LARGE_DELTA = 2048
+# Among deltas of this size, a place is sampled every so many, which no loop fits between.
+_LARGE_DELTA, _BETWEEN_SAMPLES = 2048, 80
 
 _MOST_TAILS = 8
 # Grok sends this while it thinks in private.
@@ -83,17 +84,18 @@ class _Tail:
         self._window = max(least, _PERIODS * LONGEST_PERIOD)
         self._deltas: list[str] = []
         # The period of the repetition that was seen at the last look, and where it began.
-        self._period = self._start = 0
+        self.period = self._start = 0
 
     def add_large(self, deltas: list[str]) -> str | None:
-        """As `add`, but unless their end repeats, the rest is neither copied nor searched."""
-        ending = _last(self._window, [self.text, *deltas])
+        """As `add`, but only a few places are copied and searched, unless one of those repeats."""
+        stops = range(len(deltas) + 1, 1, -_BETWEEN_SAMPLES)
+        endings = [_last(self._window, [self.text, *deltas][:stop]) for stop in stops]
         may_loop = len(self._deltas) + len(deltas) >= _DELTAS
-        if may_loop and find_period(ending, len(ending), self._least):
+        if self.period or any(may_loop and find_period(e, len(e), self._least) for e in endings):
             return next(filter(None, (self.add([delta]) for delta in deltas)), None)
         self.length += sum(map(len, deltas))
-        self.due, self._period = max(self.due, self.length), 0
-        self._keep(ending, deltas)
+        self.due = max(self.due, self.length)
+        self._keep(endings[0], deltas)
         return None
 
     def add(self, deltas: list[str]) -> str | None:
@@ -105,9 +107,9 @@ class _Tail:
         stride = max(_STRIDE, least // 16, min(least // 2, _DELTAS // 6 * added // len(deltas)))
         while (place := self.due) <= self.length:
             period = find_period(text, place - offset, least)
-            if period and period != self._period:
+            if period and period != self.period:
                 self._start = offset + _start_of_loop(text, place - offset, period)
-            self._period = period or 0
+            self.period = period or 0
             # A loop is four periods long, so three quarters of one must follow a new ending.
             self.due += max(stride, 3 * least // 4 - _NEEDLE if period is None else 0)
             if period and self._spans_enough(self._deltas + deltas, place):
@@ -133,18 +135,20 @@ class LoopGuard:
     Add each batch to `unread`, and call `look` once the reply's size has reached `due`.
     """
 
-    __slots__ = ("_least", "_size", "_tails", "due", "held", "unread")
+    __slots__ = ("_is_wary", "_least", "_size", "_tails", "due", "held", "unread")
 
     def __init__(self, least: int) -> None:
         self.unread: list[Packed] = []
         self.due = self._least = least
         # The most bytes that its tails take.
         self.held = self._size = 0
+        # Whether something was repeating at the last look.
+        self._is_wary = False
         self._tails: dict[Hashable, _Tail] = {}
 
     def look(self, size: int, *, is_last: bool = False) -> Loop | None:
         are_large = size - self._size >= _LARGE_DELTA * len(self.unread)
-        if are_large and len(self.unread) < _DELTAS and not is_last:
+        if are_large and len(self.unread) < _DELTAS and not (is_last or self._is_wary):
             # Or every read would have a look. They can wait until they are as many as a loop takes.
             return None
         chunks, self.unread, self._size = self.unread, [], size
@@ -157,10 +161,11 @@ class LoopGuard:
                 if not (place == "reasoning" and _is_keep_alive(unit)):
                     return Loop(place if isinstance(place, str) else "tool call", unit)
                 del self._tails[place]
-        self.due, self.held = size + self._least, 0
+        self.due, self.held, self._is_wary = size + self._least, 0, False
         for tail in self._tails.values():
             self.due = min(self.due, size + tail.due - tail.length)
             self.held += len(tail.text) * (1 if tail.text.isascii() else 4)
+            self._is_wary |= tail.period > 0
         return None
 
 
@@ -170,7 +175,7 @@ def _is_keep_alive(unit: str) -> bool:
 
 def _by_place(chunks: list[Packed]) -> dict[Hashable, list[str]]:
     """The deltas of each kind of prose by its name, and of each call by its index."""
-    if is_all_text(chunks):
+    if chunks and is_all_text(chunks):
         return {"answer": chunks}
     places: dict[Hashable, list[str]] = {}
     for kind, run in itertools.groupby(chunks, type):

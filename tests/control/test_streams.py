@@ -1,5 +1,9 @@
 """Submit, cancel and status, and what becomes of a stream when its client leaves."""
 
+import json
+import signal
+
+import pytest
 import trio
 
 from tests.daemon.scripted import BLOCK, counted, detach, outcome, prompts, reaches, text_of
@@ -131,3 +135,20 @@ async def test_a_reader_that_stops_slows_only_its_own_stream(daemon, mock):
         for seq in range(1, blocks + 1):
             assert await slow.receive() == {"type": "text", "seq": seq, "text": BLOCK}
         assert outcome(await slow.until_end()) == ("completed", None)
+
+
+@pytest.mark.parametrize(
+    "first", [{"op": "status"}, {"op": "nonsense"}, {"op": "submit", "prompt": "flood 5000"}]
+)
+async def test_jobs_that_were_sent_ahead_run_though_their_client_has_left(daemon, mock, first):
+    await daemon.start(mock.url)
+    jobs = [{"op": "submit", "prompt": f"say {n}", "detach": True} for n in range(20)]
+    daemon.process.send_signal(signal.SIGSTOP)
+    async with daemon.connect() as client:
+        await client.stream.send_all("".join(f"{json.dumps(r)}\n" for r in [first, *jobs]).encode())
+    daemon.process.send_signal(signal.SIGCONT)
+
+    async def have_all_run():
+        return {job["prompt"] for job in jobs} <= set(prompts(mock))
+
+    await eventually(have_all_run)

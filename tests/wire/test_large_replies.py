@@ -208,3 +208,12 @@ def test_resident_is_a_fair_upper_estimate(kind, raw):
 
     held, _ = memory_taken(run)
     assert held <= out.resident + 100 * len(out.batch) <= 3 * held
+
+
+def test_the_thinking_of_a_whole_reply_counts_as_output_and_as_state_and_no_more():
+    blocks = [
+        {"type": "thinking", "thinking": "hm" * 5000, "signature": "s"},
+        {"type": "text", "text": "Yes"},
+    ]
+    body = json.dumps({"type": "message", "content": blocks, "stop_reason": "end_turn"}).encode()
+    assert 20_000 < read("anthropic", body, content_type="application/json").out.size < 21_000

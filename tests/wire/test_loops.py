@@ -116,6 +116,17 @@ def test_long_deltas_that_only_end_alike_are_no_loop(size):
     assert loop.unit == "0" and read <= 600 * size
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_loop_of_large_deltas_is_found_wherever_it_falls(seed):
+    rng = random.Random(seed)
+    size, most = rng.choice([2100, 5000]), rng.choice([1, 30, 400])
+    before, after = (
+        [rng.randbytes(size // 2).hex() for _ in range(rng.randrange(200))] for _ in "ab"
+    )
+    loop, read = watch([*before, *["abc, " * (size // 5)] * 105, *after], rng, most_in_a_read=most)
+    assert loop.unit in "abc, abc, " and read <= (len(before) + 105 + most) * size
+
+
 def test_each_kind_of_output_is_watched_apart():
     rng = random.Random(5)
 

@@ -238,7 +238,8 @@ class Anthropic(Dialect):
             self.out.tool(key, block.id, block.name, to_json(block.input) if block.input else "")
         elif block.type != "text":
             self._kept[index] = _Kept(fields)
-            self.out.hold_json(fields)
+            # Thinking is counted as it is read, below.
+            self.out.hold_json(fields | {"thinking": ""} if block.thinking else fields)
         self._delta(index, block)
         self._cite(block.citations)
 

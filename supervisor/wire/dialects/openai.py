@@ -209,9 +209,10 @@ class OpenAI(Dialect):
         try:
             event = _decode(data)
         except UNDECODED:
+            if data.strip() == b"[DONE]":
+                self._end()
+                return
             if (event := _parser.salvage(data)) is None:
-                if data.strip() == b"[DONE]":
-                    self._end()
                 return
         if event.usage is not None:
             self._count(event.usage)
