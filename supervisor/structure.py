@@ -28,7 +28,9 @@ _SCALARS = (str, int, bool, type(None))
 _CONTAINERS = (dict, list, tuple, Mapping)
 
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"{}[,'))
-_PIECE = 1 << 15
+_PIECE = 4096
+# A skip that would end in a backslash is not taken, and so is searched again for each piece.
+_LONGEST_SKIP = 64 * _PIECE
 
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d{1,400}+(?:\.\d{0,400}+)?|\.\d{1,400}+) ?(ms|[smhd]?)")
@@ -111,15 +113,15 @@ def holds_more_values(json: bytes, limit: int) -> bool:
 
 def count_values(json: bytes, enough: float = math.inf) -> int:
     """A piece at a time, and no further than the piece that brings more than `enough`."""
-    count, rest = 0, b""
-    for start in range(0, len(json), _PIECE):
-        stop = start + _PIECE
-        # Most of a long event is the inside of one string, such as a picture.
-        if rest == b'"' and json.find(b'"', start, stop) < 0 and json[stop - 1 : stop] != b"\\":
-            continue
-        marks, rest = punctuation(rest + json[start:stop])
-        if (count := count + len(marks) - marks.count(b"}")) > enough:
-            break
+    count, start, rest = 0, 0, b""
+    while start < len(json) and count <= enough:
+        marks, rest = punctuation(rest + json[start : start + _PIECE])
+        count, start = count + len(marks) - marks.count(b"}"), start + _PIECE
+        if rest == b'"':
+            # Most of a long event is the inside of one string, such as a picture.
+            quote = json.find(b'"', start, start + _LONGEST_SKIP)
+            stop = start + _LONGEST_SKIP if quote < 0 else quote
+            start = start if json[stop - 1 : stop] == b"\\" else stop
     return count
 
 

@@ -61,8 +61,9 @@ _SENT_AT_ONCE = 4096
 # So much of a body is copied, to share a write with its head.
 _WITH_HEAD = 32 * 1024
 
-# A long read of fewer events than this is topped up, as handing it on costs as much as several.
-_FEW_PIECES = 64
+# A long read of so many events is topped up, as handing it on costs as much as several of them.
+# With fewer they are large, and copying them together would cost more.
+_FEW_PIECES = range(8, 64)
 
 _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 
@@ -214,7 +215,7 @@ class ClientExchange(httpx.AsyncByteStream):
             # Nobody is ready for more. Leaving it in the socket is what holds the server back.
             self._connection.listen(None)
             return
-        if self._read() > READ_SIZE // 2 and 1 < len(response.body) < _FEW_PIECES:
+        if self._read() > READ_SIZE // 2 and len(response.body) in _FEW_PIECES:
             self._read()
         self._offer()
         if response.complete or self._error or (self._consume is None and response.status):

@@ -7,7 +7,7 @@ import pytest
 
 from supervisor import BadRequest, Refused, Request
 from supervisor.request import parse_object
-from supervisor.structure import holds_more_values, punctuation
+from supervisor.structure import count_values, holds_more_values, punctuation
 from tests.wire.work import calls_made
 
 
@@ -47,6 +47,15 @@ def test_a_long_duration_is_refused():
 def test_values_are_counted_exactly():
     data = json.dumps([{"a": 'x,\\"[', "b": 1}] * 50_000).encode()
     assert holds_more_values(data, 149_999) and not holds_more_values(data, 150_000)
+
+
+def test_values_are_counted_exactly_around_long_strings():
+    rng = random.Random(0)
+    lengths = [2**power + off for power in (0, 12, 13, 18) for off in range(-1, 7)]
+    for _ in range(200):
+        pieces = [rng.choice('x,\\"') * rng.choice(lengths) for _ in range(6)]
+        data = json.dumps(["".join(pieces[:3]), {"a": "".join(pieces[3:])}, 1]).encode()
+        assert count_values(data) == 4
 
 
 def test_strings_are_passed_over_wherever_the_json_is_cut():
