@@ -6,7 +6,7 @@ import itertools
 import operator
 import re
 from collections.abc import Collection, Iterator
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 from supervisor.wire.failures import MAX_VALUES, Failure, too_large
 from supervisor.wire.payload import is_whole_json, starts_as_json
@@ -25,6 +25,8 @@ _value_of = operator.itemgetter(_VALUE)
 
 _USUAL_EVENT = re.compile(rb"(?:event: (.*+)\n)?data: (.*+)\n\n").fullmatch
 _LONGEST_USUAL = 1024
+# A longer line is left where it was gathered. New memory for a copy would add a third to its cost.
+_LONGEST_COPIED = 512 * 1024
 
 _STUCK_MARKER = rb"(?<=\})\s{0,8}(data: ?)?\[DONE\]\s{0,8}\Z"
 
@@ -47,6 +49,16 @@ class Framer(Protocol):
         """The events that the end of the body finishes."""
 
 
+class _Gathered(bytearray):
+    """A line that came in pieces. It can stand in for `bytes`, as what is cut from it is that."""
+
+    __slots__ = ()
+
+    def __getitem__(self, at: Any) -> Any:
+        part = memoryview(self)[at]
+        return part if isinstance(part, int) else bytes(part)
+
+
 class _Lines:
     """Splits at CR, LF and CRLF, and nowhere else. Each line comes out ending in LF."""
 
@@ -54,7 +66,7 @@ class _Lines:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.tail = bytearray()
+        self.tail = _Gathered()
         self._after_cr = False
         self._first = True
 
@@ -71,9 +83,13 @@ class _Lines:
         lines = io.BytesIO(data).readlines()
         rest = b"" if data[-1] == _LF else lines.pop()
         if self.tail and lines:
-            lines[0] = b"".join((self.tail, lines[0]))
-            self.tail.clear()
-            self.check(len(lines[0]) - 1)
+            self.tail += lines[0]
+            self.check(len(self.tail) - 1)
+            if len(self.tail) > _LONGEST_COPIED:
+                lines[0], self.tail = cast("bytes", self.tail), _Gathered()
+            else:
+                lines[0] = bytes(self.tail)
+                self.tail.clear()
         if rest:
             self.tail += rest
             self.check(len(self.tail))
@@ -81,7 +97,8 @@ class _Lines:
             self.check(max(map(len, lines), default=0) - 1)
         if self._first and lines:
             self._first = False
-            lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+            if lines[0].startswith(codecs.BOM_UTF8):
+                lines[0] = lines[0][len(codecs.BOM_UTF8) :]
         return lines
 
     def rest(self) -> bytes:

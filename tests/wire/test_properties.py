@@ -6,7 +6,7 @@ import random
 import pytest
 
 from supervisor.chunks import encode_lines
-from supervisor.wire.framing import SseFramer
+from supervisor.wire.framing import NdjsonFramer, SseFramer
 from supervisor.wire.payload import mend
 from tests.wire.reading import read, split
 from tests.wire.samples import ALL, JSON, SAMPLES, chat, chat_tool, dump, retyped, says
@@ -61,6 +61,20 @@ def test_deep_nesting_raises_only_failure(dialect):
     for depth in (300, 900, 90_000):
         event = SAMPLES[dialect].frame({"error": "@"}).replace(b'"@"', b"[" * depth + b"]" * depth)
         assert read(dialect, event).failure.reason in ("malformed", "upstream")
+
+
+@pytest.mark.parametrize("kind", [SseFramer, NdjsonFramer])
+def test_a_very_long_line_gives_the_same_bytes_in_pieces_as_whole(kind):
+    def events(body, size):
+        framer, starts = kind(16 << 20), range(0, len(body), size)
+        return [e for at in starts for e in framer.feed(body[at : at + size])] + framer.close()
+
+    rng, long = random.Random(2), b'{"a": "%s"}' % (b"x" * 600_000)
+    for first in [*SCRAPS, b"event: ", b"data: {}\n", b"{\n"] * 4:
+        body = b"".join([first, long, *rng.choices([*SCRAPS, *[b"\n"] * 9, long], k=6)])
+        in_pieces = events(body, 100_000)
+        assert in_pieces == events(body, len(body))
+        assert {type(part) for event in in_pieces for part in event} <= {bytes}
 
 
 @pytest.mark.parametrize("as_json", [True, False])
