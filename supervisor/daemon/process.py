@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import faulthandler
+import fcntl
 import gc
 import logging
+import os
 import platform
 import resource
 import socket
@@ -29,6 +31,9 @@ logger = logging.getLogger("supervisor.daemon")
 # Left to itself, glibc keeps large blocks in a heap that they fragment, and has a heap for each
 # thread. That doubles the resident memory. These are its trim and mmap thresholds, and its heaps.
 _MALLOC = {-1: 2 << 20, -3: 1 << 20, -8: 1}
+
+# Enough for a client and an upstream for each of 30,000 streams. The kernel keeps 8 bytes for each.
+_DESCRIPTORS = 1 << 16
 
 
 def run_daemon(config_path: Path | None, socket_path: Path | None, state_dir: Path | None) -> None:
@@ -82,10 +87,18 @@ def _tune() -> None:
     # macOS reports no hard limit, and then refuses that.
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _make_room_for_descriptors()
     # With thousands of streams, the default makes long pauses to find very little garbage.
     gc.freeze()
     # The middle generation is kept small, as the loop stands still while it is searched.
-    gc.set_threshold(20_000, 2, 100)
+    gc.set_threshold(10_000, 1, 250)
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in _MALLOC.items():
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def _make_room_for_descriptors() -> None:
+    """Once there are threads, Linux stops the loop for some 20 ms each time their table doubles."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as any_file:
+        os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD, min(limit, _DESCRIPTORS) - 1))

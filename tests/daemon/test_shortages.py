@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import re
 import resource
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -146,6 +148,20 @@ async def test_an_exhausted_descriptor_table(daemon, mock):
     await recovered(daemon)
     await eventually(lambda: daemon.descriptors == usual)
     assert text_of(await daemon.read(op="attach", id=await detach(daemon, "say well"))) == "well"
+
+
+async def test_the_descriptor_table_need_not_grow_while_it_serves(daemon, mock):
+    def table_size():
+        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+        return re.search(r"FDSize:\s*(\d+)", status)[1]
+
+    await daemon.start(mock.url)
+    at_first = table_size()
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(300):
+            client = await stack.enter_async_context(daemon.connect())
+            await client.ask(op="status")
+        assert table_size() == at_first
 
 
 async def test_the_soft_limit_on_descriptors_is_raised(daemon, mock):
