@@ -201,7 +201,7 @@ def scaling(rig, table):
         reports = {
             name: [table.take(functools.partial(rig.read, reader, load)) for _ in range(rounds)]
             for (name, load), rounds in zip(
-                loads.items(), (table.brief_rounds, table.rounds), strict=True
+                loads.items(), (table.brief_rounds, table.cpu_rounds), strict=True
             )
         }
         for unit, key, scale in [("ms of CPU", "cpu", 1e3), ("MiB at the peak", "grew", 2**-20)]:
