@@ -178,15 +178,16 @@ def latency(rig, table):
     def delay(reader, **load):
         return lambda: rig.read(reader, Load(rig.url, **load))["p99_ms"]
 
-    contenders = {
-        "cancel, idle": delay("ours.cancels", streams=0, events=0),
+    idle = {"cancel, idle": delay("ours.cancels", streams=0, events=0)}
+    busy = {
         "cancel, among 2,000 streams": delay("ours.cancels", streams=2000, events=9999, rate=10),
         "delay beside a firehose": delay(
             "ours.beside_a_firehose", streams=100, events=250, rate=50, delays=True
         ),
     }
-    got = table.compare("Latency", "p99, ms", contenders, alone=True)
-    for name, most in zip(contenders, (5, 50, 50), strict=True):
+    got = table.compare("Latency, idle", "p99, ms", idle, table.brief_rounds, alone=True)
+    got = got | table.compare("Latency, busy", "p99, ms", busy, alone=True)
+    for name, most in zip(got, (5, 50, 50), strict=True):
         table.target(f"{name}, ms", got[name], most=most)
 
 

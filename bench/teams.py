@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import itertools
 import time
 
@@ -43,8 +42,7 @@ def teams(rig, table):
 def report(rig, table):
     """Requests that go through the door, and read the journal, while `usage` adds it all up."""
     state_dir = filled_journal(rig, RECORDS)
-    measure = functools.partial(wait_beside_usage, rig, state_dir)
-    samples = [table.take(measure, alone=True) for _ in range(table.brief_rounds)]
+    samples = [wait_beside_usage(rig, table, state_dir) for _ in range(table.brief_rounds)]
     took, runs = zip(*samples, strict=True)
     table.show("Usage over 1,000,000 records", "s", {"streamsup": took})
     table.show("Other requests, p99", "ms", {n: [p99(run[n]) for run in runs] for n in runs[0]})
@@ -52,7 +50,7 @@ def report(rig, table):
     table.target("the slowest request beside usage, ms", longest, most=250)
 
 
-def wait_beside_usage(rig, state_dir):
+def wait_beside_usage(rig, table, state_dir):
     chat = {"model": "m", "stream": True, "messages": [{"role": "user", "content": "events=20"}]}
     with (
         rig.daemon(http=True, state_dir=state_dir) as daemon,
@@ -77,12 +75,17 @@ def wait_beside_usage(rig, state_dir):
             assert sum(group["streams"] for group in adding.result()["groups"]) >= RECORDS
             return time.monotonic() - began
 
-        until = time.monotonic() + 2
-        sample(requests, "alone", lambda: time.monotonic() > until)
-        took = beside_usage(requests)
+        def alone():
+            until = time.monotonic() + 0.25
+            sample(requests, "alone", lambda: time.monotonic() > until)
+
+        # Each `list` waits for the disk, so two revisions take short turns to see the same one.
+        for _ in range(12):
+            table.take(alone, alone=True)
+        took = table.take(lambda: beside_usage(requests), alone=True)
         # A `list` that waits for the whole report lets no chat be sent meanwhile.
         waits["chat, beside usage"].clear()
-        beside_usage(["chat"])
+        table.take(lambda: beside_usage(["chat"]), alone=True)
         return took, waits
 
 
