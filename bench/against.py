@@ -22,7 +22,7 @@ class Side(Table):
 
     has_peers = False
     # A difference of 5% takes more rounds to show, and yet more if a sample is over in a moment.
-    cpu_rounds, brief_rounds = 2 * ROUNDS - 1, 4 * ROUNDS - 1
+    cpu_rounds, brief_rounds = 2 * ROUNDS - 1, 7 * ROUNDS
 
     def __init__(self, number, meeting, ended):
         self.tables = {}

@@ -124,7 +124,8 @@ def gateways(rig, table):
                 for which, start in table.wanted(starters).items()
             }
             title = f"Gateways, {name}", f"µs of CPU per {unit}"
-            got = table.compare(*title, contenders, together=name == SHARING)
+            rounds = table.brief_rounds if name == "burst" else None
+            got = table.compare(*title, contenders, rounds, together=name == SHARING)
         if most:
             share = got["chat door"] / got["TensorZero"]
             table.target(f"{name}, share of TensorZero's CPU", share, most=most)

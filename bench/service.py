@@ -52,7 +52,8 @@ def doors(rig, table):
                 # Streams as long as ours, and still more of them than it can keep up with.
                 fewer = {"streams": 100 if load.rate else 1, "requests": 1, "url": litellm.url}
                 contenders["LiteLLM proxy"] = cost(litellm, "peers.bare_aiohttp", load, **fewer)
-            got = table.compare(f"Daemon, {name}", "µs of the server's CPU per chunk", contenders)
+            title = f"Daemon, {name}", "µs of the server's CPU per chunk"
+            got = table.compare(*title, contenders, None if load.rate else table.brief_rounds)
             theirs = got["LiteLLM proxy"]
             table.target(
                 f"socket, {name}, times better than LiteLLM", theirs / got["socket"], least=least
