@@ -317,7 +317,7 @@ class ClusterWriter:
                 if holding.end is None and _TOOL_CALL in more:
                     return last, lines, True
                 lines, last = lines + more, cursor.position
-                if len(items) < BATCH:
+                if last == cursor.length:
                     break
                 if len(lines) > ROW_BYTES:
                     return last, lines, False

@@ -8,7 +8,18 @@ from typing import cast
 
 import trio
 
-from supervisor.chunks import Chunk, End, Gap, Opaque, Packed, Retry, ToolCall, replace, unpack
+from supervisor.chunks import (
+    Chunk,
+    End,
+    Gap,
+    Opaque,
+    Packed,
+    Retry,
+    ToolCall,
+    is_all_text,
+    replace,
+    unpack,
+)
 from supervisor.config import Overflow
 from supervisor.core.memory import Memory
 from supervisor.errors import Refused
@@ -31,6 +42,13 @@ def block_has_ended() -> Exception:
     return trio.ClosedResourceError("the stream's block has ended; see its .result")
 
 
+def _characters(items: list[Packed]) -> int:
+    # As a rule they are all strings, and no other chunk has a length.
+    with contextlib.suppress(TypeError):
+        return sum(map(len, cast("list[str]", items)))
+    return sum([len(i if isinstance(i, str) else getattr(i, "text", "")) for i in items])
+
+
 class StreamLog:
     """Owns a stream's chunks. A chunk's `seq` is its place here, and the `end` comes last.
 
@@ -38,8 +56,8 @@ class StreamLog:
     """
 
     __slots__ = (
-        "_copies", "_memory", "_result", "_stored", "batch_length", "cursors", "end", "ended_at",
-        "id", "is_closed", "items", "moved", "resident",
+        "_batch_length", "_copies", "_memory", "_newest", "_result", "_stored", "cursors", "end",
+        "ended_at", "id", "is_closed", "items", "moved", "resident",
     )  # fmt: skip
 
     def __init__(self, id: str, memory: Memory) -> None:
@@ -49,7 +67,9 @@ class StreamLog:
         self.is_closed = False
         self.ended_at = math.inf
         self.cursors: list[Cursor] = []
-        self.batch_length = _LONGEST_BATCH
+        self._batch_length = _LONGEST_BATCH
+        # Where the chunks of the last `append` begin.
+        self._newest = math.inf
         # Whoever waits for a cursor to make room, or to close, waits here.
         self.moved = Waiters()
         self.resident = 0
@@ -65,6 +85,7 @@ class StreamLog:
 
     def append(self, batch: list[Packed]) -> bool:
         """Never waits. Returns False if a cursor that blocks is now full."""
+        self._newest = len(self.items)
         self.items += batch
         room = True
         for cursor in self.cursors:
@@ -72,13 +93,21 @@ class StreamLog:
                 room = False
         return room
 
+    def batch_at(self, start: int, most: int = _LONGEST_BATCH) -> list[Packed]:
+        """No more than a reader can safely copy at once."""
+        batch = self.items[start : start + min(most, self._batch_length)]
+        # That goes by the average chunk. A reader who is behind may have come to far longer ones.
+        while start < self._newest and len(batch) > 1 and _characters(batch) > _BATCH_BYTES:
+            del batch[len(batch) // 2 :]
+        return batch
+
     def count(self, size: int) -> None:
         """Say how many bytes the stream now holds, apart from the chunks' own overhead."""
         resident = size + _CHUNK_OVERHEAD * len(self.items)
         self._memory.used += resident - self.resident
         self.resident = resident
         fitting = _BATCH_BYTES * len(self.items) // (resident or 1)
-        self.batch_length = min(max(fitting, 1), _LONGEST_BATCH) if self.items else _LONGEST_BATCH
+        self._batch_length = max(fitting, 1) if self.items else _LONGEST_BATCH
         if self._stored is not None:
             self.note_stored(self._stored)
 
@@ -118,10 +147,7 @@ class StreamLog:
 
     def characters(self) -> int:
         """How much text, reasoning and refusal there is."""
-        # As a rule they are all strings, and no other chunk has a length.
-        with contextlib.suppress(TypeError):
-            return sum(map(len, cast("list[str]", self.items)))
-        return sum([len(i if isinstance(i, str) else getattr(i, "text", "")) for i in self.items])
+        return _characters(self.items)
 
     def add(self, cursor: "Cursor") -> None:
         if self.is_closed and not self.cursors:
@@ -224,9 +250,13 @@ class Cursor:
         self._log.note_stored(self.position)
 
     def take_packed(self, most: int) -> list[Packed]:
-        """What is new but the `end`, with text left as bare strings. For a store."""
-        start, self.position = self.position, min(self.position + most, len(self._items))
-        numbered = enumerate(self._items[start : self.position], start + 1)
+        """Some of what is new but the `end`, with text left as bare strings. For a store."""
+        start = self.position
+        batch = self._log.batch_at(start, most)
+        self.position += len(batch)
+        if is_all_text(batch):
+            return list(batch)
+        numbered = enumerate(batch, start + 1)
         return [item if isinstance(item, str) else replace(item, seq=n) for n, item in numbered]
 
     def so_far(self, join: Join = "".join) -> Result:
@@ -270,7 +300,7 @@ class Cursor:
             return self._last_batch()
         if count - start >= self._capacity:
             self._log.moved.wake()
-        batch = self._items[start : start + self._log.batch_length]
+        batch = self._log.batch_at(start)
         self.position += len(batch)
         return batch if self.leaves_packed else unpack(batch, start)  # type: ignore[return-value]
 
@@ -308,8 +338,7 @@ class SinkCursor(Cursor):
         while self._in_channel >= self._size and self._overflow == "drop_oldest":
             self._in_channel -= len(self._receive.receive_nowait()[1])
         while self._in_channel < self._size and (start := self._offered) < len(items):
-            stop = start + self._log.batch_length if self._overflow == "block" else None
-            batch = items[start:stop]
+            batch = self._log.batch_at(start) if self._overflow == "block" else items[start:]
             self._offered += len(batch)
             self._in_channel += len(batch)
             self._send.send_nowait((start, batch))

@@ -227,7 +227,7 @@ class Writer:
             if self._encoded >= _TURN_BYTES:
                 self._encoded = 0
                 return True
-            if len(items) < BATCH:
+            if cursor.position == cursor.length:
                 break
         return False
 

@@ -206,6 +206,34 @@ async def test_a_full_queue_at_the_door(rig, clients, shape):
     await rig.until(memory_bytes=0)
 
 
+@pytest.mark.parametrize("short", [0, 100_000], ids=["alone", "after short ones"])
+async def test_long_chunks_on_their_way_to_the_journal(rig, short):
+    events = EVENT % (-1, 1) * short + b"".join(EVENT % (-600_000, i) for i in range(40))
+    await rig.start(64 * MB, "", "Hi", "Hi", [raw(events), raw(STOP)])
+    id = await detach(rig.daemon, "long")
+    await rig.until(running=0, queued=0)
+    assert await rig.peak() <= 1
+    *chunks, end = await rig.daemon.read(op="attach", id=id)
+    assert sum(len(chunk.get("text", "")) for chunk in chunks) == short + 40 * 600_000
+    assert end["status"] == "completed"
+
+
+@pytest.mark.parametrize("way", ["socket", "door"])
+async def test_late_readers_of_long_chunks_that_follow_short_ones(rig, way):
+    events = EVENT % (-1, 1) * 100_000 + b"".join(EVENT % (-600_000, i) for i in range(40))
+    await rig.start(64 * MB, "", "Hi", "Hi", [raw(events), stall()])
+    await reaches(rig.daemon, id := await detach(rig.daemon, "long"), seq=100_040)
+    async with contextlib.AsyncExitStack() as clients:
+        for _ in range(3):
+            if way == "socket":
+                await rig.deaf_at_the_socket(clients, op="attach", id=id, after=99_990)
+            else:
+                request = head("GET", f"/v1/streams/{id}/events", last_event_id=99_990)
+                await rig.deaf_at_the_door(clients, request)
+        await rig.daemon.wait_until_at_rest()
+        assert await rig.peak() <= 1
+
+
 async def never_read(rig, clients, how):
     """Thirty clients ask for 8 MB each. Return once the daemon has done all that it can."""
     id = None
