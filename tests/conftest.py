@@ -15,6 +15,11 @@ from tests.harness.cluster import SERVER, Cluster, Valkey, kill
 from tests.harness.daemon import Daemon
 
 
+def pytest_configure():
+    # A shell has its background jobs ignore Ctrl-C, and their children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def pytest_collection_finish():
     # Or each full collection goes through every test, and all the SDKs that they import.
     gc.freeze()
