@@ -101,6 +101,16 @@ class Reserve:
             return False
         return True
 
+    def is_ample(self) -> bool:
+        """Whether it is full, and a stream could still open a socket."""
+        if not self.refill():
+            return False
+        try:
+            os.close(os.dup(self._spares[0]))
+        except OSError:
+            return False
+        return True
+
     def spend(self) -> bool:
         """Free one descriptor, if there is one left."""
         if not self._spares:

@@ -60,14 +60,20 @@ class ControlServer:
         self._accepting.cancel()
 
     def problems(self) -> list[str]:
-        shortage = None if self._reserve.refill() else _NO_DESCRIPTORS
+        shortage = None if self._has_descriptors() else _NO_DESCRIPTORS
         store = self.service.store
         trouble = store.peers.trouble if store.peers else store.problem
         return [problem for problem in (shortage, trouble) if problem]
 
     def check_descriptors(self) -> None:
-        if not self._reserve.refill():
+        if not self._has_descriptors():
             raise Refused("overloaded", f"the daemon is {_NO_DESCRIPTORS}")
+
+    def _has_descriptors(self) -> bool:
+        if self._reserve.is_ample():
+            return True
+        self.service.supervisor.close_idle_connections()
+        return self._reserve.is_ample()
 
     def _make_room(self) -> bool:
         self.service.supervisor.close_idle_connections()

@@ -13,7 +13,13 @@ from supervisor.core.prepared import PreparedRequest
 from supervisor.core.scheduler import Place
 from supervisor.core.tracing import Span
 from supervisor.net.exchange import Body
-from supervisor.net.transport import CONNECTING, SENDING, StaleConnection, UntrustedCertificate
+from supervisor.net.transport import (
+    CONNECTING,
+    SENDING,
+    NoDescriptor,
+    StaleConnection,
+    UntrustedCertificate,
+)
 from supervisor.wire.dialect import Decoder
 from supervisor.wire.failures import Failure, http_failure, retry_after
 from supervisor.wire.loops import Loop, LoopGuard
@@ -60,9 +66,9 @@ class Attempt:
     __slots__ = (
         "_audience", "_body", "_broken_by", "_decoder", "_error", "_failure", "_guard", "_headers",
         "_is_concluded", "_scope", "answers_before", "bill", "clocks", "first_answer",
-        "first_content", "has_events", "has_hung_up", "is_answering", "is_heard", "loop", "place",
-        "reply", "request", "seat", "source", "span", "started", "status", "unheard", "was_stale",
-        "was_unreachable",
+        "first_content", "has_events", "has_hung_up", "is_answering", "is_blameless", "is_heard",
+        "loop", "place", "reply", "request", "seat", "source", "span", "started", "status",
+        "unheard", "was_unreachable",
     )  # fmt: skip
 
     def __init__(
@@ -82,7 +88,9 @@ class Attempt:
         self.status: int | None = None
         self.loop: Loop | None = None
         self.has_hung_up = self.has_events = False
-        self.was_unreachable = self.was_stale = False
+        self.was_unreachable = False
+        # Whether it failed in a way that says nothing about the server.
+        self.is_blameless = False
         # The audience's: whether its chunks go to the log, whether more of its answer changes
         # none of the stream's clocks, and the chunks that wait to be heard.
         self.is_heard = self.is_answering = False
@@ -202,9 +210,9 @@ class Attempt:
             )
         except UntrustedCertificate as error:
             raise Failure("connect", str(error)) from None
-        except StaleConnection as error:
-            self.was_stale = True
-            raise Failure("connect", str(error), "failed", True, "unavailable", wait=0) from None
+        except (StaleConnection, NoDescriptor) as error:
+            self.is_blameless, wait = True, 0 if isinstance(error, StaleConnection) else None
+            raise Failure("connect", str(error), "failed", True, "unavailable", wait) from None
         except httpx.TransportError as error:
             is_connecting = self.clocks.stage is Stage.CONNECTING
             self.was_unreachable = is_connecting or isinstance(error, httpx.ConnectError)

@@ -316,7 +316,7 @@ class Recovery:
             pace.note_refusal(self._id, wait, seat.since, now)
         is_own_clock = failure.status == "timed_out" and failure.reason in plan.own_limits
         is_blameless = (
-            was_crowded_out or attempt.was_stale or (is_own_clock and sign is not Sign.SURE)
+            was_crowded_out or attempt.is_blameless or (is_own_clock and sign is not Sign.SURE)
         )
         is_no_witness = (
             sign in (Sign.MAYBE, Sign.LIKELY)
@@ -364,7 +364,7 @@ class Recovery:
 
 
 def _sign(attempt: Attempt, failure: Failure) -> Sign:
-    if failure.cause != "unavailable" or not failure.transient or attempt.was_stale:
+    if failure.cause != "unavailable" or not failure.transient or attempt.is_blameless:
         return Sign.NONE
     if attempt.was_unreachable:
         return Sign.SURE

@@ -1,5 +1,6 @@
 """The transport: find a kept-alive connection or make one, and start an exchange on it."""
 
+import errno
 import functools
 import re
 import ssl
@@ -18,6 +19,8 @@ from supervisor.net.route import Route
 
 MAX_IDLE = 1024
 IDLE_SECONDS = 30
+
+_NO_DESCRIPTOR = "this process is out of file descriptors; raise its limit, or lower limits.streams"
 
 
 class Pool:
@@ -97,6 +100,10 @@ Trace = Callable[[str, dict[str, Any]], Awaitable[None]]
 
 class UntrustedCertificate(httpx.ConnectError):
     """Trying again will not help."""
+
+
+class NoDescriptor(httpx.ConnectError):
+    """This process could not open a socket, which says nothing about the server."""
 
 
 class StaleConnection(httpx.TransportError):
@@ -194,6 +201,10 @@ class Transport(httpx.AsyncBaseTransport):
                 problem += "; name its authority in ca_file or --ca-file"
             raise UntrustedCertificate(problem) from error
         except (OSError, UnicodeError) as error:
+            if getattr(_first_cause(error), "errno", None) in (errno.EMFILE, errno.ENFILE):
+                # Another try may then find one.
+                self.close_idle()
+                raise NoDescriptor(_NO_DESCRIPTOR) from error
             whom = f"{'the proxy at ' if route.proxy else ''}{host}:{port}"
             raise httpx.ConnectError(f"cannot connect to {whom}: {_why(error)}") from error
         return connection
@@ -216,10 +227,15 @@ def _address(url: httpx.URL) -> tuple[str, int]:
     return url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80)
 
 
-def _why(error: BaseException) -> str:
+def _first_cause(error: BaseException) -> BaseException:
     # Trio reports that all attempts failed, and keeps the reasons in a group.
     while isinstance(group := error.__cause__, BaseExceptionGroup):
         error = group.exceptions[0]
+    return error
+
+
+def _why(error: BaseException) -> str:
+    error = _first_cause(error)
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason}); is it really https?"
     return (getattr(error, "strerror", None) or str(error)).rpartition(": ")[2]

@@ -150,6 +150,44 @@ async def test_an_exhausted_descriptor_table(daemon, mock):
     assert text_of(await daemon.read(op="attach", id=await detach(daemon, "say well"))) == "well"
 
 
+async def test_a_crowd_that_takes_every_descriptor_is_refused_and_not_accepted(daemon, mock):
+    await daemon.start(mock.url)
+    limit = daemon.descriptors + 20
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (limit, limit))
+    async with contextlib.AsyncExitStack() as stack:
+        # So that it finds them all waiting at once.
+        daemon.process.send_signal(signal.SIGSTOP)
+        clients = [await stack.enter_async_context(daemon.connect()) for _ in range(22)]
+        for client in clients:
+            await client.send(op="submit", prompt="say a")
+        daemon.process.send_signal(signal.SIGCONT)
+        assert [(await client.receive()).get("code") for client in clients] == ["overloaded"] * 22
+    await recovered(daemon)
+    assert text_of(await daemon.read(op="submit", prompt="say well")) == "well"
+
+
+async def test_a_lack_of_descriptors_is_not_held_against_the_upstream(daemon, mock):
+    await daemon.start(mock.url, "[retry]\nattempts = 1")
+    limit = daemon.descriptors + 21
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (limit, limit))
+    async with contextlib.AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(daemon.connect()) for _ in range(20)]
+        for client in clients:
+            await client.ask(op="status")
+        # One descriptor is left, and each of them is accepted before any has taken it.
+        daemon.process.send_signal(signal.SIGSTOP)
+        for client in clients:
+            await client.send(op="submit", prompt="stall word")
+        daemon.process.send_signal(signal.SIGCONT)
+        replies = [await client.receive() for client in clients]
+        accepted = [c for c, reply in zip(clients, replies, strict=True) if "id" in reply]
+        ends = {c: chunk for c in accepted if (chunk := await c.receive())["type"] == "end"}
+        assert len(ends) == len(accepted) - 1 > 5
+        assert all("out of file descriptors; raise" in end["detail"] for end in ends.values())
+        [upstream] = (await next(iter(ends)).ask(op="status"))["upstreams"].values()
+        assert [replica["health"] for replica in upstream["replicas"]] == ["up"]
+
+
 async def test_the_descriptor_table_need_not_grow_while_it_serves(daemon, mock):
     def table_size():
         status = Path(f"/proc/{daemon.process.pid}/status").read_text()
