@@ -21,6 +21,7 @@ from supervisor.journal.ledger import LocalLedger
 from supervisor.service.recording import (
     BACKLOG_SHARE,
     BATCH,
+    END_AS_RECORDED,
     ROW_BYTES,
     ended_record,
     live_record,
@@ -181,7 +182,8 @@ class Writer:
         record = ended_record(record, end)
         if record.kept:
             entry, line = self._entries.get(record.id) or _Entry(record), encode_lines([end])
-            row = self._content[record.id, end.seq] = entry.tail.merged(end.seq, line)
+            stored = END_AS_RECORDED if end == record.end else line
+            row = self._content[record.id, end.seq] = entry.tail.merged(end.seq, stored)
             size += room_for(len(row[2])) + room_for_record(record, line)
         self._write(replace(record, bytes=size))
 

@@ -20,6 +20,8 @@ BACKLOG_SHARE = 1 / 8
 # Chunks that are encoded at once, and the bytes after which a new row begins.
 BATCH = 128
 ROW_BYTES = 256 << 10
+# The line for an end that its record has whole. An end is often longer than all the rest.
+END_AS_RECORDED = b"{}\n"
 
 _decode_lines = msgspec.json.Decoder().decode_lines
 
@@ -104,14 +106,15 @@ def load_rows(rows: Iterable[tuple[int, bytes | str]], after: int, end: End | No
     """The chunks past `after`, with a gap for what is missing.
 
     A row is its last `seq` and its lines. Each line is a chunk in JSON, and a text chunk is just
-    its string. `end` is the record's, and stands in if the stream's own is not stored.
+    its string. `end` is the record's. It stands in for `END_AS_RECORDED`, and for an end that is
+    not stored at all.
     """
     seq = after if end is None else min(after, end.seq - 1)
     stored: list[Chunk | None] = []
     for last_seq, lines in rows:
         items = _decode_lines(lines)
         stored += [
-            Text(number, item) if isinstance(item, str) else load_chunk(item)
+            Text(number, item) if isinstance(item, str) else (load_chunk(item) if item else end)
             for number, item in enumerate(items, last_seq - len(items) + 1)
             if number > seq
         ]

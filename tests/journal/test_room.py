@@ -153,6 +153,24 @@ async def test_slow_streams_take_the_room_that_is_counted(daemon, mock):
     assert 0.7 * room < (daemon.state_dir / "journal.db").stat().st_size < 1.5 * room
 
 
+@pytest.mark.parametrize(("prompt", "has_words"), [("say a b", False), ("reject Nope", True)])
+async def test_an_end_is_stored_twice_only_for_words_that_a_record_leaves_out(
+    daemon, mock, prompt, has_words
+):
+    await daemon.start(mock.url)
+    accepted, *live = await daemon.read(op="submit", prompt=prompt, store=True)
+    assert ("Nope" in (live[-1]["detail"] or "")) == has_words
+    await daemon.stop()
+    [(content, summary)] = sql(
+        daemon, "SELECT sum(length(lines)), length(summary) FROM content, streams"
+    )
+    assert (content > summary) == has_words
+
+    await daemon.start()
+    for after in range(len(live)):
+        assert await daemon.read(op="attach", id=accepted["id"], after=after) == live[after:]
+
+
 async def test_no_mask_is_used_for_two_texts(daemon, mock):
     """Scraps of the two would give each other away, even once the key is erased."""
     await daemon.start(mock.url)
