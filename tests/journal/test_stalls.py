@@ -41,6 +41,8 @@ async def test_time_in_which_the_process_stood_still_does_not_count(held_up, moc
     service, other = held_up
     async with trio.open_nursery() as nursery:
         nursery.start_soon(service.detach, supervisor.Request(prompt="Hi"), "me")
+        # A page that came first would have no commit to wait for.
+        await trio.testing.wait_all_tasks_blocked()
         nursery.start_soon(service.store.page, None, None, 1)
         await pass_time(mock_clock, 0.1, 3600, 3600)
         assert (len(nursery.child_tasks), service.store.problem) == (2, None)
