@@ -151,7 +151,7 @@ def status(rig, table):
 
     contenders = {
         f"{count:,} streams": functools.partial(slowest, count, events)
-        for count, events in [(1000, 4), (10_000, 15)]
+        for count, events in [(1000, 8), (10_000, 30)]
     }
     table.compare("Detached streams, slowest status", "ms", contenders, alone=True)
 
