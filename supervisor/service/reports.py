@@ -8,7 +8,7 @@ import attrs
 import msgspec
 import trio
 
-from supervisor.errors import BadRequest
+from supervisor.errors import BadRequest, Refused
 from supervisor.service.callers import KEY_PREFIX
 from supervisor.service.store import NodeStatus
 from supervisor.service.streams import StreamService
@@ -104,8 +104,12 @@ class Reports(msgspec.Struct, frozen=True):
         id = await service.latest(self._owner) if query.id is None else query.id
         stream = await service.find(id, self._viewer)
         progress = None if stream.end else service.supervisor.progress(stream.id)
-        if not (stream.end or progress) and (peers := service.store.peers):
-            progress = await peers.progress(stream)
+        if not (stream.end or progress):
+            if peers := service.store.peers:
+                progress = await peers.progress(stream)
+            elif service.store.problem:
+                # It is over, and its record would say that it is not.
+                raise Refused("storage", service.store.problem)
         shown = await service.describe(stream, texts) if query.content else {}
         record = msgspec.structs.asdict(stream)
         return {"type": "stream", **record, "progress": progress, **shown}

@@ -41,19 +41,19 @@ class SmallDisk:
                 self._ballast.write_bytes(bytes(8 << 20))
         else:
             # The log is a file too, and stays shorter than this.
-            self._limit(4096)
+            self.limit_files(4096)
 
     def free(self):
         if self.mounted:
             self._ballast.unlink()
         else:
-            self._limit(resource.RLIM_INFINITY)
+            self.limit_files(resource.RLIM_INFINITY)
 
     def close(self):
         if self.mounted:
             subprocess.run(["umount", "--lazy", self._daemon.state_dir], check=True)
 
-    def _limit(self, size):
+    def limit_files(self, size):
         limits = (size, resource.RLIM_INFINITY)
         resource.prlimit(self._daemon.process.pid, resource.RLIMIT_FSIZE, limits)
 
@@ -95,6 +95,21 @@ async def test_a_full_disk(daemon, mock, disk):
     assert await daemon.read(op="attach", id=stored) == chunks
     assert (await daemon.ask(op="show", id=accepted["id"]))["end"]["status"] == "completed"
     assert prompts(mock) == ["say before", "endless", "say goes on", "say after"]
+
+
+async def test_a_stream_whose_end_cannot_be_written_is_not_shown_as_running(daemon, mock, disk):
+    await daemon.start(mock.url)
+    id = await detach(daemon, "endless")
+    async with daemon.connect() as follower:
+        await follower.ask(op="attach", id=id)
+        # On a disk that is only full, the reserve has room for an end.
+        disk.limit_files(4096)
+        *_, end = await follower.until_end()
+    for content in (True, False):
+        assert (await daemon.ask(op="show", id=id, content=content)).get("code") == "storage"
+    disk.limit_files(resource.RLIM_INFINITY)
+    await recovered(daemon)
+    assert (await daemon.ask(op="show", id=id))["end"] == end
 
 
 async def test_a_full_disk_that_refused_one_request_recovers_without_another(daemon, mock, disk):
