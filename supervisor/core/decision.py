@@ -169,6 +169,6 @@ def _try_again(
 def wait_after(failure: Failure, tries: int, policy: RetryPolicy, jitter: float) -> float:
     """The server's hint, or else a back-off that doubles, less up to half for jitter."""
     if failure.wait is not None:
-        return failure.wait
+        return float(failure.wait)
     doubled = policy.backoff * 2.0 ** min(max(tries, 1) - 1, 30)
     return min(doubled, max(_LONGEST_BACKOFF, policy.backoff)) * (1 - jitter / 2)

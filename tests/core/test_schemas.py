@@ -188,6 +188,12 @@ async def test_the_answer_is_checked_whole(autojump_clock, recover, turns, expec
     assert (outcome(result), result.end.attempts) == (expected, len(turns))
 
 
+async def test_the_next_try_comes_at_once_and_says_so_as_a_stored_retry_would():
+    async with supervise(MockUpstream([BAD], [GOOD]), **RETRYING) as sup:
+        chunks, _ = await read(sup, schema=AGE, recover="restart")
+    assert [repr(chunk.delay) for chunk in chunks if chunk.type == "retry"] == ["0.0"]
+
+
 async def test_a_check_that_never_ends_obeys_total_and_cancel_and_holds_up_nobody():
     mock = MockUpstream(lambda request: [LETTERS])
     async with supervise(mock) as sup:
