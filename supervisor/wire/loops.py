@@ -102,7 +102,8 @@ class _Tail:
         """What repeats, if that makes a loop."""
         least, text = self._least, "".join([self.text, *deltas])
         self.length += (added := len(text) - len(self.text))
-        offset = self.length - len(text)
+        # Let go first, so that the next tail takes this one's room and leaves no hole in the heap.
+        offset, self.text = self.length - len(text), ""
         # Longer deltas need fewer looks, as a loop takes so many. But what they see must overlap.
         stride = max(_STRIDE, least // 16, min(least // 2, _DELTAS // 6 * added // len(deltas)))
         while (place := self.due) <= self.length:
